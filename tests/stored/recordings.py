@@ -1,0 +1,157 @@
+"""Usage: recordings.py FOLDER. Stores all that the installed release can store, once and for good.
+
+It uses public names alone, so that it runs on the release whose formats it records. Beside each
+recording lies what that release computed when it trained on.
+"""
+
+import copy
+import os
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.fsdp import fully_shard
+
+import amp_kit
+from amp_kit.apex import amp
+
+ADAMW = partial(torch.optim.AdamW, lr=0.05, eps=0.1)  # a large eps lets a wrong factor show
+SGD = partial(torch.optim.SGD, lr=0.05, momentum=0.9, dampening=0.5)
+RMSPROP = partial(torch.optim.RMSprop, lr=0.01, eps=0.1)
+BEFORE, AFTER = [0, 1, None], [2, 3, 4]  # seeds of gradients; None overflows
+INPUT = torch.linspace(-1, 1, 12).view(4, 3)
+
+
+def dynamic():
+    return amp_kit.DynamicGradScaler(256, growth_interval=2)
+
+
+def through_convert(optimizer, **options):
+    def build(model):
+        scaler = {"loss_scale": dynamic()} if options["dtype"] == "fp16" else {}
+        inner = optimizer(model.parameters())
+        return amp_kit.convert(model, inner, nn.MSELoss(), max_grad_norm=2, **options, **scaler)
+
+    return build
+
+
+def through_apex(model):
+    inner = ADAMW(model.parameters())
+    return *amp.initialize(model, inner, opt_level="O2", max_loss_scale=256, verbosity=0), None
+
+
+def through_colossalai(mode, **config):
+    return lambda model: amp_kit.convert_to_amp(model, SGD(model.parameters()), None, mode, config)
+
+
+def through_a_second_optimizer(model):
+    amp_kit.convert(model, SGD(model.parameters()), dtype="bf16")
+    return model, amp_kit.AMPOptimizer(ADAMW(model.parameters()), max_grad_norm=2), None
+
+
+RUNS = {
+    "naive bf16": through_convert(ADAMW, dtype="bf16", keep_fp32="3"),
+    "naive fp16": through_convert(SGD, dtype="fp16"),
+    "torch bf16": through_convert(SGD, dtype="bf16", mode="torch"),
+    "torch fp16": through_convert(ADAMW, dtype="fp16", mode="torch"),
+    **{
+        level: through_convert(ADAMW, dtype="fp16", mode="apex", opt_level=level)
+        for level in ("O0", "O1", "O2", "O3")
+    },
+    "split": through_convert(ADAMW, dtype="bf16", master_weights="split"),
+    "stochastic": through_convert(SGD, dtype="bf16", master_weights="stochastic"),
+    "no masters": through_convert(ADAMW, dtype="bf16", master_weights=False),
+    "bf16 moments": through_convert(ADAMW, dtype="bf16", state_dtype="bf16"),
+    "8 bytes": through_convert(
+        ADAMW, dtype="bf16", master_weights="stochastic", state_dtype="bf16"
+    ),
+    "fp32 sums": through_convert(ADAMW, dtype="bf16", fp32_grads=True),
+    "own step": through_convert(RMSPROP, dtype="fp16"),
+    "second optimizer": through_a_second_optimizer,
+    "apex.amp": through_apex,
+    "colossalai naive": through_colossalai("naive", initial_scale=256, clip_grad_norm=2),
+    "colossalai torch": through_colossalai("torch", init_scale=256),
+}
+ROUNDS_AT_RANDOM = ("stochastic", "bf16 moments", "8 bytes")
+
+
+def new_model(seed=0, norm=nn.BatchNorm1d):
+    model = nn.Sequential(nn.Linear(3, 6), norm(6), nn.ReLU(), nn.Linear(6, 2))
+    generator = torch.Generator().manual_seed(seed)
+    for p in model.parameters():
+        p.data = torch.randint(-(2**20), 2**20, p.shape, generator=generator) / 2**20
+    model[0].bias.requires_grad_(False)
+    return model
+
+
+def train(model, opt, seeds):
+    """On given gradients, which are exact in half, so that the processor makes no difference."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    for seed in seeds:
+        generator = torch.Generator().manual_seed(seed or 0)
+        for weight in (1, 2**-12):  # a half sum loses most of the second pass
+            slopes = [torch.randint(1, 33, p.shape, generator=generator) / 32 for p in trained]
+            wholes = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in trained]
+            loss = sum((p * slope).sum() for p, slope in zip(wholes, slopes, strict=True))
+            opt.backward(loss * (torch.inf if seed is None else weight))
+        opt.step()
+        opt.zero_grad()
+
+
+def outcome(model, opt):
+    return {"weights": opt.fp32_state_dict(model, gather=True), "scale": float(opt.loss_scale)}
+
+
+def record_runs(folder):
+    states, wholes, outcomes = {}, {}, {}
+    for name, build in RUNS.items():
+        model, opt, criterion = build(new_model())
+        train(model, opt, BEFORE)
+        states[name] = copy.deepcopy({"model": model.state_dict(), "opt": opt.state_dict()})
+        if name == "apex.amp":
+            states[name]["amp"] = amp.state_dict()
+        with tempfile.TemporaryFile() as file:
+            torch.save((model, opt, criterion, opt.last_step), file)
+            file.seek(0)
+            wholes[name] = torch.frombuffer(bytearray(file.read()), dtype=torch.uint8)
+        outcomes[name] = {"saved": outcome(model, opt), "output": model.eval()(INPUT).detach()}
+        train(model, opt, AFTER)
+        outcomes[name]["trained"] = outcome(model, opt)
+    torch.save(states, folder / "state_dicts.pt")
+    torch.save(wholes, folder / "pickles.pt")
+    torch.save(outcomes, folder / "outcomes.pt")
+
+
+def sharded_run(seed=0):
+    model = new_model(seed, nn.LayerNorm)
+    return RUNS["naive fp16"](fully_shard(model) if dist.is_initialized() else model)[:2]
+
+
+def record_shards(rank, folder, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}/store", world_size=2, rank=rank)
+    model, opt = sharded_run()
+    train(model, opt, BEFORE)
+    state = dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True))
+    os.chdir(folder)  # the checkpoint notes its own path
+    dcp.save(state, checkpoint_id="distributed")
+    outcomes = {"saved": outcome(model, opt)}
+    train(model, opt, AFTER)
+    outcomes["trained"] = outcome(model, opt)
+    if rank == 0:
+        torch.save(outcomes, "distributed_outcomes.pt")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    target = Path(sys.argv[1]).resolve()
+    target.mkdir()
+    record_runs(target)
+    with tempfile.TemporaryDirectory() as temporary:
+        torch.multiprocessing.spawn(record_shards, (target, temporary), 2)

@@ -1,0 +1,84 @@
+"""Whatever a release stored loads whole. Never write a folder of recordings again."""
+
+import copy
+import io
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from recordings import AFTER, INPUT, ROUNDS_AT_RANDOM, RUNS, new_model, outcome, sharded_run, train
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+from amp_kit.apex import _casts, amp
+
+FOLDER = Path(__file__).with_name("0.1.0")
+STATES, PICKLES, OUTCOMES = (
+    torch.load(FOLDER / f"{name}.pt", weights_only=True)
+    for name in ("state_dicts", "pickles", "outcomes")
+)
+
+
+@pytest.fixture(autouse=True)
+def _apex_is_left_as_it_was(monkeypatch):
+    monkeypatch.setattr(amp, "_loss_scales", None)
+    monkeypatch.setattr(_casts.active, "half", None)
+
+
+def assert_goes_on_as_recorded(model, opt, recorded, at_random=False):
+    torch.testing.assert_close(outcome(model, opt), recorded["saved"], rtol=0, atol=0)
+    train(model, opt, AFTER)
+    # A last bit of fp32 may tip a random rounding, in each of the three steps.
+    tolerance = 3 * 2**-8 if at_random else 1e-6
+    torch.testing.assert_close(outcome(model, opt), recorded["trained"], rtol=0, atol=tolerance)
+
+
+def unpickled(name):
+    return torch.load(io.BytesIO(PICKLES[name].numpy().tobytes()), weights_only=False)
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_state_dicts_resume(name):
+    model, opt, _ = RUNS[name](new_model(seed=1))
+    model.load_state_dict(STATES[name]["model"])
+    opt.load_state_dict(STATES[name]["opt"])
+    if "amp" in STATES[name]:
+        amp.load_state_dict(STATES[name]["amp"])
+    torch.testing.assert_close(
+        opt.state_dict()["state"], STATES[name]["opt"]["state"], rtol=0, atol=0
+    )
+    assert_goes_on_as_recorded(model, opt, OUTCOMES[name], name in ROUNDS_AT_RANDOM)
+
+
+@pytest.mark.parametrize("again", [False, True], ids=["as stored", "pickled again"])
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_model_and_optimizer_pickled_whole_train_on(name, again):
+    stored = unpickled(name)
+    model, opt, criterion, report = pickle.loads(pickle.dumps(stored)) if again else stored
+    assert report.skipped
+    assert type(opt) is type(RUNS[name](new_model())[1])
+    output = model.eval()(INPUT)
+    torch.testing.assert_close(output, OUTCOMES[name]["output"], rtol=2**-7, atol=2**-7)
+    if criterion is not None:  # 300 squared is beyond fp16
+        assert criterion(torch.full((1,), 300.0).half(), torch.zeros(1).half()) == 90000
+    model.load_state_dict(copy.deepcopy(model).state_dict())
+    assert_goes_on_as_recorded(model, opt, OUTCOMES[name], name in ROUNDS_AT_RANDOM)
+
+
+def test_a_pickle_loads_in_a_process_that_has_not_imported_amp_kit(tmp_path):
+    (tmp_path / "whole.pt").write_bytes(PICKLES["fp32 sums"].numpy().tobytes())
+    code = "import torch; print(type(torch.load('whole.pt', weights_only=False)[1]).__name__)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"AMPOptimizer\n"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is:UserWarning")
+def test_a_distributed_checkpoint_of_two_ranks_resumes_in_one_process():
+    model, opt = sharded_run(seed=1)
+    state = dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True))
+    dcp.load(state, checkpoint_id=FOLDER / "distributed")
+    set_state_dict(model, opt, model_state_dict=state["model"], optim_state_dict=state["opt"])
+    recorded = torch.load(FOLDER / "distributed_outcomes.pt", weights_only=True)
+    assert_goes_on_as_recorded(model, opt, recorded)
