@@ -18,7 +18,7 @@ if(AMP_KIT_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_cpu NOMINSIZE kernels/cpu/module.cpp kernels/cpu/table.cpp)
+nanobind_add_module(_cpu NOMINSIZE kernels/cpu/module.cpp kernels/cpu/rows.cpp kernels/cpu/watch.cpp)
 add_kernels(_cpu)
 target_compile_definitions(_cpu PRIVATE AMP_KIT_THREADED=$<BOOL:${OpenMP_CXX_FOUND}>)
 install(TARGETS _cpu LIBRARY DESTINATION amp_kit/ops)

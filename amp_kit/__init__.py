@@ -7,6 +7,7 @@ Every other module is internal.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from amp_kit import _legacy as _legacy
 from amp_kit import ops
 from amp_kit._version import __version__ as __version__
 from amp_kit.compat.colossalai import (
@@ -16,9 +17,7 @@ from amp_kit.compat.colossalai import (
     convert_to_torch_amp,
 )
 from amp_kit.compat.optimizers import FP16Optimizer
-from amp_kit.facade import convert
-from amp_kit.optim.optimizer import AMPOptimizer
-from amp_kit.optim.skips import NonFiniteError
+from amp_kit.convert import convert
 from amp_kit.parallel.clip import clip_grad_norm_fp32, count_zeros_fp32
 from amp_kit.parallel.grad_scaler import GradScaler
 from amp_kit.parallel.groups import ParallelGroups
@@ -26,6 +25,8 @@ from amp_kit.parallel.loss import VocabParallelCrossEntropyLoss
 from amp_kit.parallel.marks import mark_sharded, mark_tied_copy
 from amp_kit.policy import AMP_TYPE
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler, DynamicGradScaler
+from amp_kit.step.optimizer import AMPOptimizer
+from amp_kit.step.skips import NonFiniteError
 
 if TYPE_CHECKING:
     from amp_kit.bench import benchmark

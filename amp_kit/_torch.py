@@ -1,6 +1,8 @@
 """Every use of a private part of torch, so that a new torch release has one file to check."""
 
 import inspect
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +32,7 @@ STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 # A scheduler looks for the first on `optimizer.step`, and for the second on the optimizer.
 SCHEDULER_SAW_STEP = "_wrapped_by_lr_sched"
 STEP_WAS_CALLED = "_opt_called"
+UNSCALES_IN_STEP = "_step_supports_amp_scaling"  # as GradScaler asks of an optimizer
 
 # The method by which nn.DataParallel makes a shallow copy of a module for each device.
 REPLICATE = "_replicate_for_data_parallel"
@@ -41,6 +44,19 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def version(tensor: Tensor) -> int:
     """Goes up with each write in place."""
     return tensor._version
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    return list(map(operator.attrgetter("_version"), tensors))
+
+
+def versions_or_none(tensors: list[Tensor | None]) -> list[int | None]:
+    return list(map(getattr, tensors, itertools.repeat("_version"), itertools.repeat(None)))
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """Goes up with each tensor that lies in it."""
+    return int(torch._C._storage_Use_Count(storage._cdata))
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -90,6 +106,17 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
     return [] if tensor.layout == torch.strided else [tensor.values()]
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """Also of a subclass that wraps other tensors and cannot clone itself, as quantized state."""
+    if not hasattr(tensor, "__tensor_unflatten__"):
+        return tensor.clone()
+    wrapper: Any = tensor
+    names, context = wrapper.__tensor_flatten__()
+    parts = {name: copy_of(getattr(tensor, name)) for name in names}
+    result: Tensor = wrapper.__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+    return result
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -142,6 +169,11 @@ def local_tensor(dtensor: Any) -> Tensor:
     return shard.wait() if hasattr(shard, "wait") else shard  # type: ignore[no-any-return]
 
 
+def local_tensors(tensors: list[Any]) -> list[Any]:
+    """The shard of each DTensor, which may still await a collective, and all else as it is."""
+    return list(map(getattr, tensors, itertools.repeat("_local_tensor"), tensors))
+
+
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own parameters by name. It shows later changes."""
     return module._parameters
@@ -151,8 +183,8 @@ def ddp_has_comm_hook(ddp: Any) -> bool:
     return bool(ddp._comm_hooks or "comm_hook" in ddp._get_ddp_logging_data())
 
 
-def ddp_is_customized(ddp: Any, own_hook: Callable[..., Any]) -> bool:
-    before = any(hook is not own_hook for hook in ddp._forward_pre_hooks.values())
+def ddp_is_customized(ddp: Any, own_hook: type) -> bool:
+    before = any(not isinstance(hook, own_hook) for hook in ddp._forward_pre_hooks.values())
     hooks = ddp_has_comm_hook(ddp) or ddp._forward_hooks or before
     return bool(hooks or ddp.mixed_precision or ddp._delay_all_reduce_params)
 

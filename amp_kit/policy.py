@@ -9,9 +9,9 @@ from typing import Any, Literal
 import torch
 
 from amp_kit import _checks
+from amp_kit.formats import HALF_DTYPES, MASTER_OPTIONS
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler, DynamicGradScaler, scale_value
 
-HALF_DTYPES = (torch.bfloat16, torch.float16)
 _DTYPE_NAMES = {
     "bf16": torch.bfloat16,
     "bfloat16": torch.bfloat16,
@@ -19,10 +19,9 @@ _DTYPE_NAMES = {
     "float16": torch.float16,
 }
 
-MasterFormat = Literal["fp32", "split", "stochastic", False]
-LEAN_FORMATS = ("split", "stochastic")
 LossScaleOption = str | float | BaseGradScaler | None
-CONVERTED = "_amp_kit_converted"  # the attribute that marks a module as having a policy
+# The attribute that marks a module as having a policy. On a model, it holds the conversion.
+CONVERTED = "_amp_kit_converted"
 
 
 class AMP_TYPE(str, enum.Enum):
@@ -36,7 +35,7 @@ class Policy:
     weights: Literal["as given", "half", "fp32"] = "half"
     autocast: bool = False
     fp32_norms: bool = True  # batch and instance norm, where the other weights are half
-    masters: MasterFormat = "fp32"
+    masters: str | Literal[False] = "fp32"  # one of MASTER_OPTIONS
     cast_inputs: bool = True  # where the weights are half
     outputs: torch.dtype | None = torch.float32
     scales_fp16: bool = True
@@ -63,8 +62,8 @@ class Policy:
         if master_weights is None:
             return self
         storage: Any = "fp32" if master_weights is True else master_weights
-        if storage is not False and storage not in ("fp32", *LEAN_FORMATS):
-            hint = _checks.unknown("master_weights", storage, ["fp32", *LEAN_FORMATS])
+        if storage is not False and storage not in MASTER_OPTIONS:
+            hint = _checks.unknown("master_weights", storage, MASTER_OPTIONS)
             raise ValueError(f"{hint} False turns masters off.")
         if master_weights and self.weights == "fp32":
             raise ValueError(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from amp_kit import _checks
+from amp_kit.ops.kernels.judge import Schedule
 
 # Within these, a scale and its inverse are both normal fp32 numbers.
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126
@@ -107,19 +108,14 @@ class DynamicGradScaler(BaseGradScaler):
         else:
             overflow = torch.full_like(self._scale, bool(overflow), dtype=torch.bool)
         before = self._scale.item() if self._verbose else None
-
-        # Without branches and in place, so that a CUDA graph can replay it.
-        self._clean_steps.add_(1).masked_fill_(overflow, 0)
-        grow = self._clean_steps >= self._growth_interval
-        self._clean_steps.masked_fill_(grow, 0)
-        self._overflows.add_(overflow).masked_fill_(grow, 0)
-        back_off = overflow & (self._overflows >= self._hysteresis)
-        scale = torch.where(grow, self._scale * self._growth_factor, self._scale)
-        scale = torch.where(back_off, scale * self._backoff_factor, scale)
-        self._scale.copy_(scale.clamp_(self._min, self._max))
-
+        self._schedule().move(overflow)
         if self._verbose and self._scale.item() != before:
             print(f"amp_kit: the loss scale went from {before} to {self._scale.item()}")
+
+    def _schedule(self) -> Schedule:
+        factors, limits = (self._growth_factor, self._backoff_factor), (self._min, self._max)
+        state = self._scale, self._clean_steps, self._overflows
+        return Schedule(*state, *factors, *limits, self._growth_interval, self._hysteresis)
 
     def state_dict(self) -> dict[str, Any]:
         counters = {"clean_steps": self._clean_steps.item(), "overflows": self._overflows.item()}

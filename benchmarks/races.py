@@ -7,6 +7,7 @@ from functools import partial
 from itertools import repeat
 
 import torch
+from host import host
 from page import Result
 from steppers import ENTRANTS, Entrant, Stepper, ours, torch_default, torch_fused
 from torch import Tensor
@@ -225,4 +226,11 @@ def growth(device: torch.device, rounds: int, steps: int = 10_000) -> Result:
     return Result(("After step", "MB held", "Python allocations"), rows, "")
 
 
-RACES = {"growth": growth, "many": many, "ops": operations, "step": step, "large": large}
+RACES = {
+    "host": host,
+    "growth": growth,
+    "many": many,
+    "ops": operations,
+    "step": step,
+    "large": large,
+}

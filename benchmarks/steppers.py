@@ -12,6 +12,7 @@ import amp_kit
 
 ADAMW = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.1}
 MAX_NORM = 1.0
+_adamw = partial(torch.optim.AdamW, **ADAMW)
 
 
 class Stepper(NamedTuple):
@@ -46,6 +47,11 @@ def torch_default(weights: list[Tensor], dtype: torch.dtype = torch.float32) -> 
 def torch_fused(weights: list[Tensor]) -> Stepper:
     params = _copies(weights, torch.float32)
     return Stepper(params, _clipped(params, torch.optim.AdamW(params, **ADAMW, fused=True)))
+
+
+def torch_foreach(weights: list[Tensor], optimizer: Callable, clips: bool) -> Stepper:
+    params = _copies(weights, torch.float32)
+    return Stepper(params, _clipped(params, optimizer(params)) if clips else optimizer(params).step)
 
 
 def torch_grad_scaler(weights: list[Tensor]) -> Stepper:
@@ -105,11 +111,11 @@ def colossalai(weights: list[Tensor]) -> Stepper:
     return Stepper(params, step, lambda p: optimizer.working_to_master_map[p].detach())
 
 
-def ours(weights: list[Tensor], **options: Any) -> Stepper:
+def ours(weights: list[Tensor], optimizer: Callable = _adamw, **options: Any) -> Stepper:
     model = nn.ParameterList(_copies(weights, torch.float32))
-    inner = torch.optim.AdamW(model.parameters(), **ADAMW)
-    _, optimizer, _ = amp_kit.convert(model, inner, dtype="bf16", max_grad_norm=MAX_NORM, **options)
-    return Stepper(list(model), optimizer.step, optimizer.master)
+    inner = optimizer(model.parameters())
+    _, converted, _ = amp_kit.convert(model, inner, dtype="bf16", max_grad_norm=MAX_NORM, **options)
+    return Stepper(list(model), converted.step, converted.master)
 
 
 _stochastic = partial(ours, master_weights="stochastic")

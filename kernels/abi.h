@@ -1,4 +1,4 @@
-// What Python hands to a kernel. amp_kit/ops/abi.py mirrors every layout here.
+// What Python hands to every kernel. amp_kit/ops/abi.py mirrors each layout here.
 // No includes, here or in the arithmetic: a CUDA runtime compiler has no standard library.
 #pragma once
 
@@ -16,57 +16,35 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;
 
-// How a tensor stores its elements. A counter is one fp32 value for the whole row.
-// A remainder is an int16: the bits of an fp32 master, less those of its bf16 weight.
-enum Format : u32 { kAbsent, kFp32, kFp16, kBf16, kCounter, kRemainder };
-constexpr int kFormatBits = 4;
+// A format's code is its place in the list in formats.h, which begins with these three.
+enum Code : u32 { kAbsent, kFp32, kFp16, kBf16 };
+constexpr int kCodeBits = 4;
 
-// Dense tensors of one shape and layout, so that element i of each belongs together.
+// Dense buffers of one shape and layout, so that element i of each belongs together. A table of
+// rows is built once. Each launch supplies the formats, and the address of every first column.
 template <int Columns>
 struct Row {
   i64 size;
-  i64 formats;  // a Format for each column, the first in the lowest bits
-  i64 index;    // position in the caller's lists
+  i64 formats;   // a code for each column, the first in the lowest bits
+  i64 index;     // where the row's result goes
+  i64 settings;  // where its group's numbers begin
   void* data[Columns];
+
+  AMP_INLINE u32 format(int column) const { return u32(formats >> (kCodeBits * column)) & 15; }
 };
 
-// Values that change from step to step are pointers, so that the host never has to read them.
-struct AxpbyArgs {
-  const float* a;
-  const float* b;
-  float* nonfinite;  // set to 1 if a result is inf or NaN, and otherwise left alone
+// A setting. One that lives on the device is read there, so a CUDA graph sees it change.
+struct Number {
+  double value;
+  const float* on_device;
+
+  AMP_INLINE double get() const { return on_device ? *on_device : value; }
 };
 
-constexpr i64 kLargest = 0, kNonzeros = -1;
+// The places in a step's verdict, which is a vector of doubles.
+enum Verdict { kFactor, kSkip, kNorm, kScale, kNextScale, kSkipsInARow, kSkipsInAll };
 
-struct NormArgs {
-  double* norms;  // one for each Row::index
-  i64 order;      // 1, 2, kLargest or kNonzeros
-};
-
-struct UpdateArgs {
-  const float* factor;     // turns a stored gradient into the true, clipped one
-  const float* skip;       // if not 0, nothing is written
-  const float* lr_tensor;  // replaces lr unless null
-  double lr;
-  double weight_decay;
-  i64 maximize;
-  i64 stochastic;  // how a bf16 weight without a master is rounded
-};
-
-struct AdamArgs {
-  UpdateArgs update;
-  double beta1;
-  double beta2;
-  double eps;
-  i64 decoupled;
-};
-
-struct SgdArgs {
-  UpdateArgs update;
-  double momentum;
-  double dampening;
-  i64 nesterov;
-};
+template <class... Each>
+struct List {};
 
 }  // namespace amp_kit

@@ -9,6 +9,14 @@
 #include <string.h>
 #endif
 
+#if defined(__CUDACC__) || defined(__clang__)
+#define AMP_UNROLL _Pragma("unroll")
+#elif defined(__GNUC__)
+#define AMP_UNROLL _Pragma("GCC unroll 8")
+#else
+#define AMP_UNROLL
+#endif
+
 namespace amp_kit {
 // Internal linkage: the linker must never merge copies built for different instruction sets.
 namespace {
@@ -101,8 +109,8 @@ struct PlainLanes {
   static AMP_INLINE U places() { AMP_EACH_LANE(u32, i); }
   static AMP_INLINE U bits(const F& x) { AMP_EACH_LANE(u32, bits_of(x[i])); }
   static AMP_INLINE F floats(const U& x) { AMP_EACH_LANE(float, float_of(x[i])); }
-  static AMP_INLINE U extend(const H& x) { AMP_EACH_LANE(u32, x[i]); }
-  static AMP_INLINE H truncate(const U& x) { AMP_EACH_LANE(u16, x[i]); }  // x must fit 16 bits
+  static AMP_INLINE U as_upper(const H& x) { AMP_EACH_LANE(u32, u32(x[i]) << 16); }
+  static AMP_INLINE H upper(const U& x) { AMP_EACH_LANE(u16, x[i] >> 16); }
   static AMP_INLINE F from_fp16(const H& x) { AMP_EACH_LANE(float, decode_fp16(x[i])); }
   static AMP_INLINE H to_fp16(const F& x) { AMP_EACH_LANE(u16, encode_fp16(x[i])); }
   static AMP_INLINE F root(const F& x) { AMP_EACH_LANE(float, sqrtf(x[i])); }
@@ -139,6 +147,9 @@ AMP_INLINE void write_128(uint4* address, const uint4& x) { *address = x; }
 template <class V>
 AMP_INLINE V read(const void* address) {
   V value;
+#ifdef __CUDACC__
+  __builtin_assume(__isGlobal(address));  // it cannot tell, for an address from a table
+#endif
 #ifdef AMP_KIT_ALIGNED_ACCESS
   if constexpr (sizeof(V) % 16 != 0) {
     value = *static_cast<const V*>(address);

@@ -145,10 +145,10 @@ needs_nvrtc = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is insta
 
 @needs_nvrtc
 def test_info_compiles_every_cuda_kernel(capsys, monkeypatch):
-    monkeypatch.setattr("amp_kit.info.USUAL_PROGRAMS", USUAL_PROGRAMS[:5])  # those for bf16
+    monkeypatch.setattr("amp_kit.info.USUAL_PROGRAMS", USUAL_PROGRAMS[:2])
     assert cli.main(["info", "--compile", "sm_90", "--json"]) == 0
     compiled = json.loads(capsys.readouterr().out)["sm_90"]
-    assert {name.split("_")[2] for name in compiled} == {"axpby", "norm", "adam", "sgd"}
+    assert {name.split("_")[2] for name in compiled} == {"judge", "norm"}
     assert all(int(size.split()[0]) > 0 for size in compiled.values())
 
 

@@ -1,20 +1,22 @@
 """apex's way of scaling: a scale for each loss, and true gradients outside `scale_loss`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from amp_kit import _torch
 from amp_kit.apex._scale import ApexScale
-from amp_kit.optim.optimizer import AMPOptimizer, _Verdict
+from amp_kit.ops.kernels.judge import SKIP
 from amp_kit.parallel.groups import is_distributed
+from amp_kit.step.optimizer import AMPOptimizer, on_own_weights
 
 _WRAPPER = "_amp_kit_apex"
 
 
-class ApexOptimizer(AMPOptimizer):
+class ApexOptimizer(AMPOptimizer, kind="apex optimizer"):
     """Its own scale is 1. It borrows a loss's scale for the length of each backward pass."""
 
     _loss_scales: list[ApexScale]
@@ -46,15 +48,23 @@ class ApexOptimizer(AMPOptimizer):
     def backward_by_grad(self, tensor: Tensor, grad: Tensor | None, **kwargs: Any) -> None:
         raise RuntimeError('For a pipeline, use amp_kit.convert(..., mode="apex").')
 
-    def _judge(self) -> _Verdict:
-        give_back([self])  # in case unscaling was delayed to the end
-        return super()._judge()
+    @_torch.outside_compile
+    @on_own_weights
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        def then_unscale() -> Any:
+            loss = None if closure is None else closure()
+            give_back([self])
+            return loss
 
-    def _conclude(self, verdict: _Verdict) -> None:
+        give_back([self])  # in case unscaling was delayed to the end
+        return super()._step(None if closure is None else then_unscale)
+
+    def _conclude(self, verdict: Tensor) -> None:
         for scale in self._loss_scales:
-            scale.report_step(self._gradients, verdict.skip)
+            scale.report_step(self._gradients, verdict[SKIP])
         super()._conclude(verdict)
 
+    @on_own_weights
     def _borrow(self, scale: ApexScale) -> None:
         if self._borrowed is not scale:
             give_back([self])
@@ -80,7 +90,7 @@ class ApexOptimizer(AMPOptimizer):
         return found if earlier is None else found & ~earlier
 
     def _has_masters(self) -> bool:
-        return any(self._setup.masters.get(p) is not None for p in self._gradients.parameters())
+        return any(slot.has_master for group in self._gradients.slots() for slot in group)
 
 
 @contextlib.contextmanager

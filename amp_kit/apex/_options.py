@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from amp_kit import _checks
-from amp_kit.policy import HALF_DTYPES, Policy, find_policy, parse_dtype
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.policy import Policy, find_policy, parse_dtype
 from amp_kit.scalers import BaseGradScaler
 
 

@@ -23,10 +23,10 @@ from amp_kit.apex._casts import (
 from amp_kit.apex._optimizer import ApexOptimizer, converted, scaled
 from amp_kit.apex._options import Options
 from amp_kit.apex._scale import ApexScale
-from amp_kit.facade import apply_policy, as_list
-from amp_kit.optim.wrapper import check_wrappable
+from amp_kit.convert import apply_policy, as_list
 from amp_kit.policy import Policy
 from amp_kit.scalers import DynamicGradScaler
+from amp_kit.step.wrapper import check_wrappable
 
 __all__ = [
     "disable_casts",

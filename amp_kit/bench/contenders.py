@@ -13,7 +13,7 @@ from torch.optim import AdamW, Optimizer
 from amp_kit import _checks
 from amp_kit.bench.errors import SetupError
 from amp_kit.bench.workload import Batch, Criterion
-from amp_kit.facade import convert
+from amp_kit.convert import convert
 
 _LEARNING_RATE = 1e-4
 _MAX_GRAD_NORM = 1.0

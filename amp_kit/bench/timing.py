@@ -52,14 +52,22 @@ def _between_events(task: Callable[[], object], calls: int, device: torch.device
 
 
 def interleave(
-    tasks: Mapping[str, Callable[[], object]], rounds: Iterable[int], device: torch.device
+    tasks: Mapping[str, Callable[[], object]],
+    rounds: Iterable[int],
+    device: torch.device,
+    before: Mapping[str, Callable[[], object]] | None = None,
 ) -> dict[str, Timing]:
-    """Times every task once a round. `rounds` yields the number of calls in each turn."""
+    """Times every task once a round. `rounds` yields the number of calls in each turn.
+
+    A task's entry in `before` runs ahead of each of its turns, and is not timed.
+    """
     names = list(tasks)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for index, calls in enumerate(rounds):
         # The order rotates, because going first is not the same as going last.
         first = index % len(names)
         for name in names[first:] + names[:first]:
+            if before is not None:
+                before[name]()
             seconds[name].append(time_calls(tasks[name], calls, device))
     return {name: Timing(tuple(values)) for name, values in seconds.items()}

@@ -11,7 +11,7 @@ from amp_kit import _checks
 from amp_kit.apex._options import Options
 from amp_kit.compat.checkpoints import accept_prefix
 from amp_kit.compat.optimizers import ColossalOptimizer, FP16Optimizer, clip_limit
-from amp_kit.facade import apply_policy, as_list
+from amp_kit.convert import apply_policy, as_list
 from amp_kit.parallel.groups import check_groups
 from amp_kit.policy import AMP_TYPE, Policy, find_policy, parse_dtype, parse_mode
 from amp_kit.scalers import ConstantGradScaler, DynamicGradScaler

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from amp_kit import _checks
 from amp_kit.compat.checkpoints import with_masters
-from amp_kit.optim.optimizer import AMPOptimizer
 from amp_kit.parallel.groups import ParallelGroups, as_group, device_for, size_of
 from amp_kit.parallel.marks import sharding
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.parallel.wrappers import average_
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler
+from amp_kit.step.optimizer import AMPOptimizer, on_own_weights
 
 
 def clip_limit(clip_grad_norm: float | None) -> float | None:
@@ -27,7 +27,7 @@ def clip_limit(clip_grad_norm: float | None) -> float | None:
     return _checks.positive("clip_grad_norm", clip_grad_norm, allow_inf=True)
 
 
-class ColossalOptimizer(AMPOptimizer):
+class ColossalOptimizer(AMPOptimizer, kind="ColossalAI optimizer"):
     """Every clip and norm here works on the true gradients."""
 
     @property
@@ -58,11 +58,11 @@ class ColossalOptimizer(AMPOptimizer):
     def clip_grad_by_value(self, clip_value: float) -> None:
         limit = _checks.positive("clip_value", clip_value, allow_inf=True)
         self.unscale_()
-        if self._gradients.norm_before_clipping is None:
-            self._gradients.norm_before_clipping = self._true_norm(2.0).norm
+        self._gradients.note_norm(self._true_norm(2.0))
         if params := [p for p in self._gradients.parameters() if p.grad is not None]:
             nn.utils.clip_grad_value_(params, limit)
 
+    @on_own_weights
     @torch.no_grad()
     def get_grad_norm(self, norm_type: float = 2.0) -> float:
         """Of the present gradients or, once those are used up, of the last step's."""
@@ -73,12 +73,12 @@ class ColossalOptimizer(AMPOptimizer):
         used_up = gradients.used_up and gradients.backward_scale is None
         if order == 2 and self.last_step is not None and used_up:
             return self.last_step.grad_norm
-        return float(self._true_norm(order).norm)
+        return float(self._true_norm(order))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "optimizer" not in state_dict:
             return super().load_state_dict(state_dict)
-        scaler = self._setup.scaler
+        scaler = self._recipe.scaler
         resumes = "grad_scaler" in state_dict and type(scaler) is not ConstantGradScaler
         if resumes:
             copy.deepcopy(scaler).load_state_dict(state_dict["grad_scaler"])  # refuse it early
@@ -111,7 +111,7 @@ def _warn_of_stages(params: list[Tensor], groups: ParallelGroups) -> None:
         )
 
 
-class FP16Optimizer(ColossalOptimizer):
+class FP16Optimizer(ColossalOptimizer, kind="FP16Optimizer"):
     """Masters and loss scaling for a model that is already half."""
 
     @_checks.explains_keywords
@@ -150,11 +150,11 @@ class FP16Optimizer(ColossalOptimizer):
 
     @property
     def grad_scaler(self) -> BaseGradScaler:
-        return self._setup.scaler
+        return self._recipe.scaler
 
     @property
     def max_norm(self) -> float:
-        return self._setup.max_grad_norm or 0.0
+        return self._recipe.max_grad_norm or 0.0
 
     @property
     def loss_scale(self) -> Tensor:  # type: ignore[override]

@@ -7,17 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from amp_kit import _checks
+from amp_kit.convert import as_list
 from amp_kit.diagnosis.advice import find_fixes
 from amp_kit.diagnosis.findings import Fault, Row
 from amp_kit.diagnosis.probe import Event, Layer
 from amp_kit.diagnosis.report import Diagnosis
 from amp_kit.diagnosis.trials import Options, Outcome, Trials, underflow, without_masks
-from amp_kit.facade import as_list
+from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.forward import casts_of
-from amp_kit.optim.optimizer import AMPOptimizer
 from amp_kit.parallel.shards import is_dtensor
-from amp_kit.policy import HALF_DTYPES, parse_dtype
+from amp_kit.policy import parse_dtype
 from amp_kit.scalers import scale_value
+from amp_kit.step.optimizer import AMPOptimizer
 
 
 @_checks.explains_keywords

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.conversion import convert_forwards
 from amp_kit.model.forward import Casts, Forward, casts_of
 from amp_kit.model.islands import find_islands
 from amp_kit.model.weights import cast_weights, plan_casts
-from amp_kit.policy import HALF_DTYPES, Policy
+from amp_kit.policy import Policy
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from amp_kit import _torch
 from amp_kit.diagnosis.probe import LOWEST, Event, Layer, Probe, Trace
 from amp_kit.diagnosis.sandbox import pretend_converted, recast, sandbox
+from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.forward import is_island
-from amp_kit.policy import HALF_DTYPES
 
 # A layer is starved if underflow takes more than this share of its weights' summed |gradients|.
 # Not of their number: a language model's head always has a majority that is too small to matter.

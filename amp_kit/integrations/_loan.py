@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from amp_kit.model.weights import cast_weights
-from amp_kit.optim.optimizer import AMPOptimizer
+from amp_kit.step.optimizer import AMPOptimizer
 
 _ABSENT = object()
 
@@ -20,6 +20,7 @@ class Loan:
         values = {tensor: tensor.data for tensor in (*model.parameters(), *model.buffers())}
         before = [(table, dict(table)) for table in _tables(model)]
         self.optimizers = convert()
+        self._conversion = self.optimizers[0]._conversion
         self._entries = [
             (table, key, old.get(key, _ABSENT))
             for table, old in before
@@ -50,6 +51,7 @@ class Loan:
             value, tensor.grad = self.value(tensor), None
             cast_weights([], {tensor: dtype})
             tensor.copy_(value)
+        self._conversion.end()
         for table, key, old in self._entries:
             if old is _ABSENT:
                 table.pop(key, None)

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from amp_kit import _checks
-from amp_kit.facade import convert
+from amp_kit.convert import convert
+from amp_kit.formats import HALF_DTYPES
 from amp_kit.integrations._loan import Loan
 from amp_kit.model.forward import Forward
 from amp_kit.model.hardware import default_dtype
 from amp_kit.model.islands import find_islands
 from amp_kit.model.operands import Operands
-from amp_kit.optim.optimizer import AMPOptimizer
-from amp_kit.policy import HALF_DTYPES, find_policy, parse_dtype
+from amp_kit.policy import find_policy, parse_dtype
+from amp_kit.step.optimizer import AMPOptimizer
 
 try:
     from lightning.pytorch import Callback, LightningModule

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from amp_kit import _torch
+from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.forward import Casts, Forward, is_island
 from amp_kit.model.hardware import widens
 from amp_kit.model.islands import Islands
 from amp_kit.model.operands import Operands
 from amp_kit.model.statistics import StatisticsGuard
 from amp_kit.parallel.groups import ParallelGroups, is_last_stage, is_pipelined
-from amp_kit.policy import CONVERTED, HALF_DTYPES, Policy
+from amp_kit.policy import CONVERTED, Policy
 
 _log = logging.getLogger("amp_kit")
 

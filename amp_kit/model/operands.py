@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from amp_kit import _torch
+from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import functions
 from amp_kit.model.containers import map_tensors
 from amp_kit.model.hardware import widens
-from amp_kit.policy import HALF_DTYPES
 
 _CASTABLE = (*HALF_DTYPES, torch.float32)
 _FP16_MAX = torch.finfo(torch.float16).max

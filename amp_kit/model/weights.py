@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from amp_kit import _torch
+from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.islands import Islands
 from amp_kit.parallel.shards import is_dtensor
-from amp_kit.policy import HALF_DTYPES, Policy
+from amp_kit.policy import Policy
 
 # A tensor, and the dtype that it is to have.
 Plan = dict[Tensor, torch.dtype]

@@ -1,125 +1,79 @@
-"""What each kernel takes. kernels/abi.h has the same layouts."""
+"""What every kernel takes. kernels/abi.h has the same layouts."""
 
 import struct
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from amp_kit.formats import CODES, FORMATS, Format, Plain
+
 # One list for each operand. Entry i of every list makes row i; None is an absent operand.
 Columns = list[list[Any]]
+Rows = NDArray[np.int64]
 
-ABSENT, FP32, FP16, BF16, COUNTER, REMAINDER = range(6)
-FORMAT_BITS = 4
-FORMATS = {torch.float32: FP32, torch.float16: FP16, torch.bfloat16: BF16, torch.int16: REMAINDER}
-SIZE, ROW_FORMATS, INDEX, ROW_HEADER = range(4)  # a row's fields; its addresses follow
+CODE_BITS = 4
+ABSENT = 0
+PLAIN_CODES = {each.dtype: code for each, code in CODES.items() if isinstance(each, Plain)}
+SIZE, ROW_FORMATS, INDEX, SETTINGS, ROW_HEADER = range(5)  # a row's fields; its addresses follow
+# The rows of one launch. Their addresses fill half of what a CUDA kernel takes by value.
+CAPACITY = 2000
 
-# Masks of the formats that a column accepts.
-FLOAT = 1 << FP32 | 1 << FP16 | 1 << BF16
-OPTIONAL = 1 << ABSENT
-OWNED = 1 << 15  # made by amp_kit, and so spared the slower checks
-_STATE = FLOAT | OWNED
-_STEPS = 1 << COUNTER | OWNED
-
-
-class AxpbyArgs(NamedTuple):
-    a: Tensor
-    b: Tensor
-    nonfinite: Tensor
+# What a column accepts. By default, a plain float tensor that is laid out like the first column.
+FLOAT = 0
+OPTIONAL = 1
+ANY_DTYPE = 2  # a format decides on it
+APART = 4 | ANY_DTYPE  # it has a shape of its own, as a step count does
 
 
-LARGEST, NONZEROS = 0, -1
+class Kernel(ABC):
+    """One kernel of kernels/kernels.h, and its twin in plain torch."""
 
-
-class NormArgs(NamedTuple):
-    norms: Tensor
-    order: int  # 1, 2, LARGEST or NONZEROS
-
-
-class UpdateArgs(NamedTuple):
-    factor: Tensor
-    skip: Tensor
-    lr_tensor: Tensor | None
-    lr: float
-    weight_decay: float
-    maximize: bool
-    stochastic: bool = False  # how a bf16 weight without a master is rounded
-
-
-class AdamArgs(NamedTuple):
-    update: UpdateArgs
-    beta1: float
-    beta2: float
-    eps: float
-    decoupled: bool
-
-
-class SgdArgs(NamedTuple):
-    update: UpdateArgs
-    momentum: float
-    dampening: float
-    nesterov: bool
-
-
-Args = AxpbyArgs | NormArgs | AdamArgs | SgdArgs
-
-
-@dataclass(frozen=True)
-class Kernel:
     name: str
+    struct: str  # in C++
     accepts: tuple[int, ...]
-    writes: tuple[int, ...]  # columns
     layout: str  # of its arguments, for `struct`
-    result: str | None = None  # the argument that it writes to
+    writes: ClassVar[tuple[int, ...]] = ()  # the columns whose change autograd must notice
+    result: ClassVar[str | None] = None  # the argument that it writes to
+    # The codes of the formats that no dtype tells, or None if only the twin knows those formats.
+    codes: int | None = 0
 
-    def pack(self, args: Args) -> bytes:
-        return struct.pack(self.layout, *_fields(args))
+    def pack(self, args: Any) -> bytes:
+        return struct.pack(self.layout, *(address_or_number(value) for value in args))
 
+    @abstractmethod
+    def twin(self, rows: Columns, indices: list[int], args: Any) -> None:
+        """On rows that have the same operands and dtypes. Their results go to `indices`."""
 
-def _fields(args: tuple[Any, ...]) -> list[Any]:
-    fields = []
-    for value in args:
-        if isinstance(value, tuple):
-            fields += _fields(value)
-        else:
-            fields.append(value.data_ptr() if isinstance(value, Tensor) else value or 0)
-    return fields
-
-
-_UPDATE_COLUMNS = (FLOAT, FLOAT, _STATE | OPTIONAL | 1 << REMAINDER)  # gradient, weight, master
-_UPDATE_LAYOUT = "=QQQddqq"
-
-AXPBY = Kernel("axpby", (FLOAT, FLOAT | OPTIONAL, FLOAT), (2,), "=QQQ", "nonfinite")
-NORM = Kernel("norm", (FLOAT,), (), "=Qq", "norms")
-ADAM = Kernel(
-    "adam",
-    (*_UPDATE_COLUMNS, _STATE, _STATE, _STATE | OPTIONAL, _STEPS),
-    (1,),  # autograd never sees the master or the state
-    _UPDATE_LAYOUT + "dddq",
-)
-SGD = Kernel(
-    "sgd", (*_UPDATE_COLUMNS, _STATE | OPTIONAL, _STEPS | OPTIONAL), (1,), _UPDATE_LAYOUT + "ddq"
-)
-KERNELS = (AXPBY, NORM, ADAM, SGD)
+    @abstractmethod
+    def examples(self, device: torch.device, rows: int) -> Iterator[Any]:
+        """Arguments to check a newly compiled kernel with."""
 
 
-def as_table(kernel: Kernel, rows: bytes) -> NDArray[np.int64]:
+def address_or_number(value: Any) -> Any:
+    return value.data_ptr() if isinstance(value, Tensor | torch.UntypedStorage) else value or 0
+
+
+def code_at(column: int, code: int) -> int:
+    return code << CODE_BITS * column
+
+
+def format_at(formats: int, column: int) -> Format | None:
+    code = formats >> CODE_BITS * column & 15
+    return FORMATS[code - 1] if code else None
+
+
+def as_rows(kernel: Kernel, rows: bytes) -> Rows:
     return np.frombuffer(rows, np.int64).reshape(-1, ROW_HEADER + len(kernel.accepts))
 
 
-class Leftovers(NamedTuple):
-    """The indices of the rows that a launch has not done."""
+class LaunchFailed(RuntimeError):
+    """A backend has failed. It has done either all of the launch's work, or none."""
 
-    untouched: list[int]
-    unfinished: list[int]  # their elements are written, but not their result or step count
-
-
-class NotLaunched(RuntimeError):
-    """A backend has failed. It has done all rows but these."""
-
-    def __init__(self, reason: str, leftovers: Leftovers) -> None:
+    def __init__(self, reason: str, *, done: bool) -> None:
         super().__init__(reason)
-        self.leftovers = leftovers
+        self.done = done

@@ -3,20 +3,24 @@
 import os
 import threading
 import warnings
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from amp_kit._checks import unknown
 from amp_kit.ops import abi
 from amp_kit.ops.cpu import CpuBackend
+from amp_kit.ops.table import Table
 
 
 class Backend(Protocol):
     target: str  # the instruction set
 
-    def launch(self, kernel: abi.Kernel, rows: bytes, args: abi.Args) -> None:
-        """May raise `abi.NotLaunched`."""
+    def launch(self, table: Table, formats: int, addresses: bytes, args: Any) -> None:
+        """May raise `abi.LaunchFailed`."""
+
+    def is_capturing(self) -> bool:
+        """Whether launches are being recorded in a graph, and not run."""
 
 
 class Choice(NamedTuple):
@@ -47,20 +51,25 @@ def choose(device: torch.device) -> Choice:
     return _choices[request]
 
 
-def launch(device: torch.device, kernel: abi.Kernel, rows: bytes, args: abi.Args) -> abi.Leftovers:
-    """Returns what a failure has left to the reference backend."""
-    native = choose(device).native
-    if native is None:  # it has just failed, in another thread
-        return abi.Leftovers(abi.as_table(kernel, rows)[:, abi.INDEX].tolist(), [])
+def launch(table: Table, formats: int, addresses: bytes, args: Any) -> bool:
+    """On the rows whose address is not 0. If it returns False, they are left to the twin."""
+    native = choose(table.device).native
+    if native is None:
+        return False
     try:
-        native.launch(kernel, rows, args)
-    except abi.NotLaunched as failure:
-        request = _request(device)
+        native.launch(table, formats, addresses, args)
+    except abi.LaunchFailed as failure:
+        request = _request(table.device)
         with _choosing:
             if _choices[request].native is not None:  # or another thread has warned already
                 _choices[request] = _fall_back(request, str(failure))
-        return failure.leftovers
-    return abi.Leftovers([], [])
+        return failure.done
+    return True
+
+
+def is_capturing(device: torch.device) -> bool:
+    native = choose(device).native
+    return native is not None and native.is_capturing()
 
 
 def _first_choice(request: _Request) -> Choice:

@@ -7,7 +7,7 @@ from typing import Any
 import torch  # before the extension, so that the two share torch's OpenMP runtime
 
 from amp_kit._checks import unknown
-from amp_kit.ops import abi
+from amp_kit.ops.table import Table
 
 extension: Any = None
 _import_error = ""
@@ -39,5 +39,12 @@ class CpuBackend:
             raise ValueError(unknown("AMP_KIT_CPU_ISA for this processor:", isa, extension.ISAS))
         self.target: str = isa or extension.ISAS[0]
 
-    def launch(self, kernel: abi.Kernel, rows: bytes, args: abi.Args) -> None:
-        extension.launch(self.target, kernel.name, rows, kernel.pack(args), torch.get_num_threads())
+    def launch(self, table: Table, formats: int, addresses: bytes, args: Any) -> None:
+        if self not in table.prepared:
+            table.prepared[self] = table.rows.tobytes()
+        kernel, rows, threads = table.kernel, table.prepared[self], torch.get_num_threads()
+        packed = kernel.pack(args)
+        extension.launch(self.target, kernel.name, formats, rows, addresses, packed, threads)
+
+    def is_capturing(self) -> bool:
+        return False

@@ -1,7 +1,7 @@
 """Sends each row to its device's native kernels if they can take it, or else to the reference."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 
 from amp_kit._torch import PLAIN_TYPES
 from amp_kit.ops import abi, overlap, reference, validate
-from amp_kit.ops.backend import choose, launch
-from amp_kit.ops.table import describe
+from amp_kit.ops.backend import launch
+from amp_kit.ops.kernels.axpby import AXPBY
+from amp_kit.ops.rows import describe
+from amp_kit.ops.table import Table
 
 _rehearsed: set[tuple[Any, ...]] = set()
 
@@ -25,37 +27,35 @@ def device_of(tensors: list[Any]) -> torch.device:
     return device
 
 
-def run(kernel: abi.Kernel, columns: abi.Columns, args: abi.Args) -> None:
-    """Tensors in `args` must be plain, fp32 (but for norms), and on `device_of(columns[0])`."""
+def run(kernel: abi.Kernel, columns: abi.Columns, args: Any) -> None:
+    """Tensors in `args` must be plain, of the kernel's dtypes, and on `device_of(columns[0])`."""
     validate.check_args(args)
     if not columns[0]:  # it has no device, and must not ask for the CPU's kernels
         return
     home = device_of(columns[0])
-    rows, rest = _split(kernel, columns, home)
+    rows, rest = describe(kernel, columns, home)
     left: dict[torch.device, list[int]] = defaultdict(list)
     for index in rest:
         validate.check_row(kernel, columns, index)
         _rehearse(kernel, [column[index] for column in columns], args, index)
         left[columns[0][index].device].append(index)
-    if kernel is abi.AXPBY:  # the one kernel whose outputs the user picks
+    if kernel is AXPBY:  # the one kernel whose outputs the user picks
         if rest:
             overlap.check_tensors(columns)
         else:
             overlap.check_rows(rows)
     work = [(home, rows, left.pop(home, []))]
     for device, indices in left.items():
-        rows, rest = _split(kernel, columns, device)
+        rows, rest = describe(kernel, columns, device)
         work.append((device, rows, sorted(set(rest).intersection(indices))))
 
     for device, rows, rest in work:
         local = args if device == home else _mapped(args, Tensor.to, device)
-        if rows:
-            untouched, unfinished = launch(device, kernel, rows, local)
-            rest += untouched
-            if unfinished:
-                reference.finish(columns, unfinished, local)
+        for formats, table in _tables(kernel, device, rows):
+            if not launch(table, formats, table.first_addresses(), local):
+                rest += table.rows[:, abi.INDEX].tolist()
         if rest:
-            reference.run(columns, rest, local)
+            reference.run(kernel, columns, rest, local)
         if kernel.result and local is not args:
             getattr(args, kernel.result).copy_(getattr(local, kernel.result))
     for column in kernel.writes:
@@ -63,15 +63,19 @@ def run(kernel: abi.Kernel, columns: abi.Columns, args: abi.Args) -> None:
         torch.autograd.graph.increment_version(columns[column])
 
 
-def _split(
-    kernel: abi.Kernel, columns: abi.Columns, device: torch.device
-) -> tuple[bytes, list[int]]:
-    if choose(device).native:
-        return describe(kernel, columns, device)
-    return b"", list(range(len(columns[0])))
+def _tables(
+    kernel: abi.Kernel, device: torch.device, rows: abi.Rows
+) -> Iterator[tuple[int, Table]]:
+    formats = rows[:, abi.ROW_FORMATS]
+    kinds = sorted(set(formats.tolist()))
+    for kind in kinds:
+        alike = rows if len(kinds) == 1 else rows[formats == kind]
+        for start in range(0, len(alike), abi.CAPACITY):
+            piece = alike[start : start + abi.CAPACITY]
+            yield kind | (kernel.codes or 0), Table(kernel, device, piece)
 
 
-def _rehearse(kernel: abi.Kernel, row: list[Any], args: abi.Args, index: int) -> None:
+def _rehearse(kernel: abi.Kernel, row: list[Any], args: Any, index: int) -> None:
     """A subclass may lack an operation. Find that out on copies, once for each kind of row."""
     foreign = [type(x) for x in row if x is not None and type(x) not in PLAIN_TYPES]
     if not foreign:
@@ -81,7 +85,7 @@ def _rehearse(kernel: abi.Kernel, row: list[Any], args: abi.Args, index: int) ->
         return
     try:
         copies = [[None if x is None else x.detach().clone()] for x in row]
-        reference.run(copies, [0], _mapped(args, lambda x: x.to(row[0].device, copy=True)))
+        reference.run(kernel, copies, [0], _mapped(args, lambda x: x.to(row[0].device, copy=True)))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -93,6 +97,8 @@ def _rehearse(kernel: abi.Kernel, row: list[Any], args: abi.Args, index: int) ->
 
 
 def _mapped(value: Any, function: Callable[..., Tensor], *extra: Any) -> Any:
+    if isinstance(value, list):
+        return [_mapped(each, function, *extra) for each in value]
     if isinstance(value, tuple):
         return type(value)(*(_mapped(field, function, *extra) for field in value))
     return function(value, *extra) if isinstance(value, Tensor) else value

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from amp_kit import _checks
-from amp_kit.ops import abi, reference, validate
+from amp_kit.ops import reference, validate
 from amp_kit.ops.dispatch import device_of, run
+from amp_kit.ops.kernels.axpby import AXPBY, AxpbyArgs
+from amp_kit.ops.kernels.norm import LARGEST, NONZEROS, NORM, NormArgs
 
-_KERNEL_ORDERS = {1.0: 1, 2.0: 2, math.inf: abi.LARGEST}
+_KERNEL_ORDERS = {1.0: 1, 2.0: 2, math.inf: LARGEST}
 
 
 def multi_tensor_scale(
@@ -60,7 +62,7 @@ def multi_tensor_norm(
 
 def norms(tensors: list[Tensor], order: float) -> Tensor:
     """Each tensor's norm, in the device's widest dtype: finite exactly if its elements are."""
-    result = _measure(tensors, _KERNEL_ORDERS.get(order, abi.LARGEST))
+    result = _measure(tensors, _KERNEL_ORDERS.get(order, LARGEST))
     if order not in _KERNEL_ORDERS:
         for index, tensor in enumerate(tensors):
             values = reference.stored_values(tensor.detach()).abs()
@@ -71,14 +73,14 @@ def norms(tensors: list[Tensor], order: float) -> Tensor:
 
 def count_zeros(tensors: list[Tensor]) -> Tensor:
     """For each tensor, in the device's widest dtype."""
-    nonzeros = _measure(tensors, abi.NONZEROS)
+    nonzeros = _measure(tensors, NONZEROS)
     return nonzeros.new_tensor([x.numel() for x in tensors]) - nonzeros
 
 
 def _measure(tensors: list[Tensor], order: int) -> Tensor:
     device = device_of(tensors)
     result = torch.empty(len(tensors), dtype=reference.widest_dtype(device), device=device)
-    run(abi.NORM, [tensors], abi.NormArgs(result, order))
+    run(NORM, [tensors], NormArgs(result, order))
     return result
 
 
@@ -114,7 +116,7 @@ def scalar(name: str, value: float | Tensor, device: torch.device) -> Tensor:
 
 def _axpby(a: Tensor, xs: list[Any], b: Tensor, ys: list[Any], outputs: list[Any]) -> Tensor:
     nonfinite = torch.zeros_like(a)
-    run(abi.AXPBY, [xs, ys, outputs], abi.AxpbyArgs(a, b, nonfinite))
+    run(AXPBY, [xs, ys, outputs], AxpbyArgs(a, b, nonfinite))
     return nonfinite
 
 

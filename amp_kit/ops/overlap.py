@@ -1,6 +1,8 @@
 """An output may be its own row's input. Any other overlap makes the result depend on timing."""
 
+import math
 from collections import defaultdict
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from amp_kit.ops import abi
 
 # Elsewhere data_ptr() may be a handle, and says nothing about overlap.
 _ADDRESSED_DEVICES = ("cpu", "cuda")
+_FP32 = abi.PLAIN_CODES[torch.float32]
 
 
 class _Span(NamedTuple):
@@ -46,16 +49,15 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return len(np.unique(offsets)) < tensor.numel()
 
 
-def check_rows(rows: bytes) -> None:
+def check_rows(table: abi.Rows) -> None:
     """For an axpby whose rows are all in the table, and so dense."""
-    table = abi.as_table(abi.AXPBY, rows)
     if _in_place_and_apart(table):
         return
     table = table[table[:, abi.SIZE] > 0]
     table = table[table[:, -1].argsort()]
-    formats = table[:, [abi.ROW_FORMATS]] >> abi.FORMAT_BITS * np.arange(3) & 15
+    formats = table[:, [abi.ROW_FORMATS]] >> abi.CODE_BITS * np.arange(3) & 15
     starts = table[:, abi.ROW_HEADER :]
-    ends = starts + table[:, [abi.SIZE]] * np.where(formats == abi.FP32, 4, 2) * (starts != 0)
+    ends = starts + table[:, [abi.SIZE]] * np.where(formats == _FP32, 4, 2) * (starts != 0)
     # With the outputs in order, the difference of the two searches counts those that a range meets.
     met = starts[:, 2].searchsorted(ends) - ends[:, 2].searchsorted(starts, "right")
     clashes = met > ((starts == starts[:, 2:]) & (ends == ends[:, 2:]))
@@ -63,14 +65,17 @@ def check_rows(rows: bytes) -> None:
         raise _clash(table[clashes.any(1), abi.INDEX].min())
 
 
-def _in_place_and_apart(table: NDArray[np.int64]) -> bool:
+def _in_place_and_apart(table: abi.Rows) -> bool:
     """The usual case, at a fraction of the cost of the general test."""
-    size, formats, _, x, y, out = table.T
+    size, formats, _, _, x, y, out = table.T
     kind = formats & 15
-    if y.any() or (x != out).any() or (formats >> 2 * abi.FORMAT_BITS != kind).any():
+    if y.any() or (x != out).any() or (formats >> 2 * abi.CODE_BITS != kind).any():
         return False
-    ends = np.sort(out + size * np.where(kind == abi.FP32, 4, 2))
-    return bool((ends[:-1] <= np.sort(out)[1:]).all())
+    return are_apart(out, size * np.where(kind == _FP32, 4, 2))
+
+
+def are_apart(starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> bool:
+    return bool((np.sort(starts + lengths)[:-1] <= np.sort(starts)[1:]).all())
 
 
 def check_tensors(columns: abi.Columns) -> None:
@@ -89,7 +94,8 @@ def check_tensors(columns: abi.Columns) -> None:
                 written = column == len(columns) - 1
                 spans[tensor.device].append(_Span(start, end, row, written, tensor))
     for on_device in spans.values():
-        _sweep(on_device)
+        for cluster in _clusters(on_device):
+            _sweep(_folded(cluster))
 
 
 def _address(tensor: Tensor) -> int:
@@ -102,17 +108,60 @@ def _address(tensor: Tensor) -> int:
     return address if address > offset else 0
 
 
-def _sweep(spans: list[_Span]) -> None:
-    reads: list[_Span] = []
-    writes: list[_Span] = []
+def _clusters(spans: list[_Span]) -> Iterator[list[_Span]]:
+    """Those whose ranges of addresses form one unbroken stretch."""
+    cluster: list[_Span] = []
+    end = 0
     for span in sorted(spans, key=lambda span: span.start):
-        writes = [other for other in writes if other.end > span.start]
+        if cluster and span.start >= end:
+            yield cluster
+            cluster = []
+        cluster.append(span)
+        end = max(end, span.end)
+    yield cluster
+
+
+def _folded(spans: list[_Span]) -> list[tuple[int, int, _Span]]:
+    """Each span's range of addresses, modulo the period at which views with gaps repeat.
+
+    The ranges of a matrix's columns all overlap, and comparing each pair would take minutes.
+    Folded, they lie side by side.
+    """
+    patterns = [_pattern(span.tensor) for span in spans]
+    period = math.gcd(*(each for _, each in patterns))
+    if not period:
+        return [(span.start, span.end, span) for span in spans]
+    ranges = []
+    for span, (run, _) in zip(spans, patterns, strict=True):
+        start = span.start % period
+        ranges.append((start, start + run, span))
+        if start + run > period:  # it wraps around
+            ranges.append((0, start + run - period, span))
+    return ranges
+
+
+def _pattern(tensor: Tensor) -> tuple[int, int]:
+    """In bytes: the length of each unbroken run, and what divides the distances between runs."""
+    run, period = 1, 0
+    for step, n in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if n > 1 and step <= run:
+            run += (n - 1) * step
+        elif n > 1:
+            period = math.gcd(period, step)
+    return run * tensor.itemsize, period * tensor.itemsize
+
+
+def _sweep(ranges: list[tuple[int, int, _Span]]) -> None:
+    reads: list[tuple[int, _Span]] = []
+    writes: list[tuple[int, _Span]] = []
+    for start, end, span in sorted(ranges, key=lambda each: each[0]):
+        writes = [pair for pair in writes if pair[0] > start]
         if span.written:
-            reads = [other for other in reads if other.end > span.start]
-        for other in writes + reads if span.written else writes:
+            reads = [pair for pair in reads if pair[0] > start]
+        for _, other in writes + reads if span.written else writes:
             if not _in_place(span, other) and np.shares_memory(_outline(span), _outline(other)):
                 raise _clash(min(span.row, other.row))
-        (writes if span.written else reads).append(span)
+        (writes if span.written else reads).append((end, span))
 
 
 def _in_place(a: _Span, b: _Span) -> bool:

@@ -1,5 +1,6 @@
 """Refuses operands that no backend can take, before anything is written."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from amp_kit import _torch
 from amp_kit.ops import abi, overlap
-from amp_kit.ops.storage import REMAINDER
-from amp_kit.ops.table import storage_is_short
+from amp_kit.ops.kernels.axpby import AXPBY
+from amp_kit.ops.rows import storage_is_short
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
@@ -45,9 +46,9 @@ def check_readable(tensor: Tensor, where: str) -> None:
         raise ValueError(f"{where} has had its storage freed or shrunk. Restore it first.")
 
 
-def check_args(args: abi.Args) -> None:
+def check_args(args: Iterable[Any]) -> None:
     """amp_kit made these tensors, but an active mode may have turned them into stand-ins."""
-    for value in getattr(args, "update", args):
+    for value in args:
         if isinstance(value, Tensor) and (
             type(value) not in _torch.PLAIN_TYPES or _torch.is_transformed(value)
         ):
@@ -63,14 +64,13 @@ def check_row(kernel: abi.Kernel, columns: abi.Columns, index: int) -> None:
         tensor = columns[column][index]
         if tensor is None and mask & abi.OPTIONAL:
             continue
-        if not (mask >> abi.REMAINDER & 1 and getattr(tensor, "dtype", None) == REMAINDER):
+        if mask & abi.ANY_DTYPE and column not in kernel.writes and isinstance(tensor, Tensor):
+            check_readable(tensor, f"Entry {index} of the list")
+        else:
             check_tensor(tensor, index)
-        counter = mask >> abi.COUNTER & 1
-        if not counter:
+        if mask & abi.APART != abi.APART:
             _check_alike(first, tensor, index)
-        elif tensor.numel() != 1:
-            raise ValueError(f"The step count at entry {index} must be a single number.")
-        if column in kernel.writes or mask & abi.OWNED:
+        if column in kernel.writes or mask & abi.ANY_DTYPE:
             _check_output(kernel, tensor, [columns[c][index] for c in range(column)], index)
 
 
@@ -88,7 +88,7 @@ def _check_alike(first: Tensor, tensor: Tensor, index: int) -> None:
 
 def _check_output(kernel: abi.Kernel, output: Tensor, inputs: list[Any], index: int) -> None:
     where = f"The output at entry {index}"
-    updated = kernel is not abi.AXPBY
+    updated = kernel is not AXPBY
     if _torch.is_constant_zero(output):
         raise ValueError(f"{where} is a constant zero made by autograd. Pass a clone.")
     if updated and output.is_conj():

@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from amp_kit import _checks
+from amp_kit.ops.kernels.judge import clip_coefficient
 from amp_kit.parallel.groups import ParallelGroups, check_groups
 from amp_kit.parallel.reduction import Reduction
-from amp_kit.parallel.shards import scale_into
-
-
-def clip_coefficient(norm: Tensor, max_norm: float) -> Tensor:
-    """torch's formula, except that an overflow is left as it is, for the step to find."""
-    return torch.where(norm.isfinite(), (max_norm / (norm + 1e-6)).clamp_(max=1), 1)
+from amp_kit.parallel.shards import scale_into, writable_gradients
 
 
 @torch.no_grad()
@@ -30,7 +26,7 @@ def clip_grad_norm_fp32(
     order = _checks.norm_order(norm_type)
     params = _as_parameters(parameters, groups)
     norm = Reduction(params, groups).norm(order).value
-    grads = [p.grad for p in params if p.grad is not None]
+    grads = writable_gradients(params)[1]
     scale_into(grads, grads, clip_coefficient(norm, max_norm))
     return norm.float()
 

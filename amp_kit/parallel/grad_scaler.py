@@ -8,7 +8,7 @@ from torch import Tensor
 from amp_kit import _checks, _torch
 from amp_kit.parallel.groups import ParallelGroups, check_groups
 from amp_kit.parallel.reduction import Reduction
-from amp_kit.parallel.shards import largest_here, scale_into, settle_gradients
+from amp_kit.parallel.shards import largest_here, scale_into, settle_gradients, writable_gradients
 
 _MOMENTUM = "momentum_buffer"
 
@@ -66,7 +66,7 @@ class GradScaler(_torch.GradScalerBase):
     ) -> Tensor:
         params = _parameters(optimizer)
         settle_gradients(params)
-        grads = [p.grad for p in params if p.grad is not None]
+        grads = writable_gradients(params)[1]
         if check_only:
             here = ~largest_here(grads).isfinite().all()
         elif any(grad.dtype == torch.float16 for grad in grads):

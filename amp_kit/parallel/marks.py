@@ -1,5 +1,6 @@
 """Says of a plain tensor what a DTensor says of itself: who else holds its data."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -11,6 +12,8 @@ from amp_kit.parallel.shards import is_dtensor
 
 # Plain values under plain attributes, so that a marked parameter pickles as any other does.
 _SHARDED, _TIED_COPY = "_amp_kit_sharded", "_amp_kit_tied_copy"
+_TIED_KEYS = (_TIED_COPY, "shared")
+_SHARDED_KEYS = (_SHARDED, "is_tensor_parallel", "num_partitions", "tensor_model_parallel")
 
 
 class Sharding(NamedTuple):
@@ -40,6 +43,14 @@ def mark_tied_copy(p: Tensor) -> None:
 def _check_markable(p: object) -> None:
     if not isinstance(p, Tensor):
         raise TypeError(f"Mark a parameter, such as layer.weight, not a {type(p).__name__}.")
+
+
+def marks_on(params: list[Tensor]) -> object:
+    """Compares unequal once a mark that counts has changed, or the processes have regrouped."""
+    world = dist.group.WORLD if is_distributed() else None
+    keys = _TIED_KEYS if world is None else (*_TIED_KEYS, *_SHARDED_KEYS)
+    marks = list(map(vars, params))
+    return id(world), [list(map(dict.get, marks, itertools.repeat(key))) for key in keys]
 
 
 def is_tied_copy(p: Tensor) -> bool:

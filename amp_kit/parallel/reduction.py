@@ -24,7 +24,7 @@ from amp_kit.parallel.groups import (
     size_of,
 )
 from amp_kit.parallel.marks import is_tied_copy, sharding
-from amp_kit.parallel.shards import is_dtensor, locals_of, settle_gradients
+from amp_kit.parallel.shards import is_dtensor, local, locals_of, settle_gradients
 
 Flag = Tensor | bool
 Runs = list[tuple[int, slice]]  # a number of shards, and which values have it
@@ -41,7 +41,7 @@ class Reduction:
     def __init__(self, params: list[Tensor], groups: ParallelGroups | None) -> None:
         self._params = params
         self._groups = groups
-        self._device = params[0].device if params else torch.device("cpu")
+        self.device = local(params[0]).device if params else torch.device("cpu")
         self._averaged: list[Any] = []
         self._summed: list[Any] = []
         if is_distributed():
@@ -50,16 +50,29 @@ class Reduction:
             of_meshes = _mesh_groups(params, given.pipeline)
             self._averaged = _distinct([*of_meshes, given.tensor, given.data])
 
-    def norm(self, order: float, flags: Sequence[Flag] = ()) -> Norm:
-        """One all-reduce a group, or two unless the order is 1, 2 or inf."""
+    @property
+    def has_groups(self) -> bool:
+        return bool(self._averaged or self._summed)
+
+    def shares(self) -> list[int]:
+        """For each parameter, how many times its term counts in what `sum` is given."""
+        return list(map(self._shards, self._params))
+
+    def norm(self, order: float, flags: Sequence[Flag] = (), scale: Tensor | None = None) -> Norm:
+        """One all-reduce a group, or two unless the order is 1, 2 or inf.
+
+        `scale` is what this rank's gradients carry. Another rank may have unscaled its own.
+        """
         each, runs = self._measure(lambda grads: norms(grads, order))
+        if scale is not None:
+            each = each / scale.to(each.device)
         for shards, run in runs:
             if not shards:
                 each[run].mul_(0)  # 0 times inf is NaN, so a tied copy's overflow still counts
-        if not self._averaged and not self._summed:
+        if not self.has_groups:
             return Norm(combine_norms(each, order), flags)
         if order in (1, 2):
-            total, *found = self._sum([_weighted(each**order, runs), *flags])
+            total, *found = self.sum([_weighted(each**order, runs), *flags])
             return Norm(total ** (1 / order), [flag > 0 for flag in found])
         # gloo's MAX drops a NaN, so that travels as a flag.
         here = combine_norms(each, math.inf)
@@ -67,17 +80,17 @@ class Reduction:
         top = torch.where(has_nan > 0, math.nan, top)
         if order != math.inf:  # high powers overflow even float64, unless the largest term is 1
             unit = torch.where((top > 0) & top.isfinite(), top, 1)
-            top = self._sum([_weighted((each / unit) ** order, runs)])[0] ** (1 / order) * unit
+            top = self.sum([_weighted((each / unit) ** order, runs)])[0] ** (1 / order) * unit
         return Norm(top, [flag > 0 for flag in found])
 
     def zeros(self) -> Tensor:
-        return self._sum([_weighted(*self._measure(count_zeros))])[0].round()
+        return self.sum([_weighted(*self._measure(count_zeros))])[0].round()
 
     def anywhere(self, flag: Tensor) -> Tensor:
         if is_distributed():
             for p in self._params:
                 self._shards(p)  # refuses a shard whose other ranks would not be asked
-        return self._sum([flag])[0] > 0
+        return self.sum([flag])[0] > 0
 
     def _measure(self, measure: Callable[[list[Tensor]], Tensor]) -> tuple[Tensor, Runs]:
         """A value for each gradient."""
@@ -92,7 +105,7 @@ class Reduction:
             by_shards[1] = [grad for p in self._params if (grad := p.grad) is not None]
         grads = locals_of([grad for alike in by_shards.values() for grad in alike])
         if not grads:
-            return torch.zeros(0, dtype=widest_dtype(self._device), device=self._device), []
+            return torch.zeros(0, dtype=widest_dtype(self.device), device=self.device), []
         ends = itertools.accumulate(map(len, by_shards.values()), initial=0)
         slices = itertools.starmap(slice, itertools.pairwise(ends))
         return measure(grads), list(zip(by_shards, slices, strict=True))
@@ -112,7 +125,7 @@ class Reduction:
                 count *= 1 if placement.is_replicate() else size
         return count
 
-    def _sum(self, values: Sequence[Flag]) -> Sequence[Tensor]:
+    def sum(self, values: Sequence[Flag]) -> Sequence[Tensor]:
         vector = self._vector(values)
         for group in self._averaged:
             vector = _all_reduce(vector, dist.ReduceOp.SUM, group) / size_of(group)

@@ -1,5 +1,6 @@
 """The part of each DTensor that this rank holds, which is what kernels work on."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -30,19 +31,24 @@ def all_local(tensors: Iterable[Any]) -> bool:
 
 
 def locals_of(tensors: list[Any]) -> list[Any]:
-    return tensors if all_local(tensors) else [local(tensor) for tensor in tensors]
+    if all_local(tensors):
+        return tensors
+    shards = _torch.local_tensors(tensors)
+    return shards if all_local(shards) else [local(tensor) for tensor in tensors]
 
 
 def note_writes(tensors: list[Tensor]) -> None:
-    """A DTensor has a version counter apart from its shard's."""
+    """So that autograd refuses a stale graph. A DTensor has a version apart from its shard's."""
+    torch.autograd.graph.increment_version(tensors)
     if not all_local(tensors):
-        torch.autograd.graph.increment_version(tensors)
+        torch.autograd.graph.increment_version(locals_of(tensors))
 
 
 def scale_into(inputs: list[Tensor], outputs: list[Tensor], factor: Tensor | float) -> Tensor:
     """Returns whether a result on this rank is inf or NaN."""
     nonfinite = multi_tensor_scale(locals_of(inputs), locals_of(outputs), factor)
-    note_writes(outputs)
+    if not all_local(outputs):
+        note_writes(outputs)
     return nonfinite != 0
 
 
@@ -57,6 +63,38 @@ def like(template: Any, shard: Tensor, placements: Any = None) -> Tensor:
     placements = template.placements if placements is None else placements
     shape, stride = template.shape, template.stride()
     return DTensor.from_local(shard, template.device_mesh, placements, shape=shape, stride=stride)
+
+
+def sharded_like(p: Tensor, shard: Tensor) -> Tensor:
+    return like(p, shard) if is_dtensor(p) else shard
+
+
+def is_laid_out_like(p: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
+    """Whether it has `p`'s device and strides, as kernels need, though without any gaps."""
+    wanted = p.device, dtype, torch.strided, p.shape
+    if (value.device, value.dtype, value.layout, value.shape) != wanted:
+        return False
+    strides: tuple[int, ...] = local(value).stride()
+    if strides == local(p).stride() and local(p).is_contiguous():
+        return True
+    return strides == torch.empty_like(local(p), device="meta").stride()
+
+
+def laid_out_like(p: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """Copies only if it must."""
+    if is_laid_out_like(p, value, dtype):
+        return value
+    return torch.empty_like(p, dtype=dtype).copy_(value.to_dense())
+
+
+def writable_gradients(params: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The parameters that have a gradient, and those. Autograd's constant zeros get memory."""
+    params = [p for p in params if p.grad is not None]
+    grads: list[Any] = [p.grad for p in params]
+    for index in itertools.compress(itertools.count(), map(_torch.is_constant_zero, grads)):
+        p, grad = params[index], grads[index]
+        p.grad = grads[index] = torch.zeros_like(p, dtype=grad.dtype)
+    return params, grads
 
 
 def settle_gradients(params: list[Tensor]) -> None:

@@ -1,11 +1,9 @@
 """Makes DDP and FSDP work with a cast, in either order, or says which order does."""
 
-import functools
 import gc
 import sys
-import weakref
 from collections.abc import Collection, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_kit import _torch
-from amp_kit.parallel.ddp_sums import before_forward
 from amp_kit.parallel.groups import ParallelGroups, is_distributed, size_of
 from amp_kit.parallel.marks import sharding
 from amp_kit.parallel.shards import is_dtensor
@@ -35,7 +32,9 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{module}"), name, ()))
 
 
-def check_wrappers(models: list[nn.Module], plan: Mapping[Tensor, torch.dtype]) -> None:
+def check_wrappers(
+    models: list[nn.Module], plan: Mapping[Tensor, torch.dtype], own_hook: type
+) -> None:
     for name, module in (pair for model in models for pair in model.named_modules()):
         if _is_a(module, "fsdp", "FullyShardedDataParallel"):
             raise TypeError(_FSDP1)
@@ -47,7 +46,7 @@ def check_wrappers(models: list[nn.Module], plan: Mapping[Tensor, torch.dtype]) 
             _check_fsdp(name, module, plan)
     if any(_torch.is_shard_hidden_by_ddp(p) for model in models for p in model.parameters()):
         raise TypeError(_DDP_OVER_DTENSORS)
-    if any(_torch.ddp_is_customized(ddp, before_forward) for ddp in _recast_ddps(models, plan)):
+    if any(_torch.ddp_is_customized(ddp, own_hook) for ddp in _recast_ddps(models, plan)):
         raise ValueError(
             "This DistributedDataParallel has hooks or options that would not survive the cast "
             "of its weights. Call convert first, then wrap the model."
@@ -140,52 +139,23 @@ _DDP_OPTIONS = (
 )
 
 
-class HoldsMasters(Protocol):
-    def get(self, p: Tensor) -> Tensor | None: ...
-
-    def value(self, p: Tensor) -> Tensor: ...
-
-    def set(self, p: Tensor, values: Tensor) -> None: ...
-
-
-_watched: "weakref.WeakValueDictionary[int, HoldsMasters]" = weakref.WeakValueDictionary()
-
-
-def watch_for_wrapping(masters: HoldsMasters) -> None:
-    """A DDP that is built later gives all ranks rank 0's weights. The masters must go along."""
-    _watched[id(masters)] = masters
-    _install_hook()
-
-
-@functools.cache
-def _install_hook() -> None:
-    nn.modules.module.register_module_module_registration_hook(_on_new_child)
-
-
-def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def weights_to_be_synced(parent: nn.Module, name: str, child: nn.Module | None) -> list[Tensor]:
+    """When a module gains a child: those that a new DDP broadcasts. It refuses other wrappers."""
     is_ddp = isinstance(parent, DistributedDataParallel) and not _is_built(parent)
     if child is None or not (is_ddp or _is_a(parent, "fsdp", "FullyShardedDataParallel")):
-        return
+        return []
     converted = any(vars(module).get(CONVERTED) for module in child.modules())
     if converted and not is_ddp:
         raise TypeError(_FSDP1)
-    if is_ddp and name == "module":
-        ddp: Any = parent
-        synced = [p for key, p in child.named_parameters() if key not in ddp.parameters_to_ignore]
-        if converted and any(is_dtensor(p) or _torch.is_shard_hidden_by_ddp(p) for p in synced):
-            raise TypeError(_DDP_OVER_DTENSORS)
-        _broadcast_masters(synced, ddp.process_group)
-
-
-def _broadcast_masters(params: list[nn.Parameter], group: Any) -> None:
-    # From the newest holder only, since ranks collect a discarded optimizer at different times.
-    holders = list(_watched.values())[::-1]
-    for p in params:
-        if (holder := next((h for h in holders if h.get(p) is not None), None)) is not None:
-            # In fp32, since how a master is stored may differ between ranks after a load.
-            master = holder.value(p).contiguous()
-            dist.broadcast(master, group=group, group_src=0)
-            holder.set(p, master)
+    if not is_ddp or name != "module":
+        return []
+    ddp: Any = parent
+    synced: list[Tensor] = [
+        p for key, p in child.named_parameters() if key not in ddp.parameters_to_ignore
+    ]
+    if converted and any(is_dtensor(p) or _torch.is_shard_hidden_by_ddp(p) for p in synced):
+        raise TypeError(_DDP_OVER_DTENSORS)
+    return synced
 
 
 def check_still_in_model(p: Tensor, current: Tensor | None, name: str) -> None:

@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-#include "../lanes.h"
+#include "lanes.h"
 
 namespace amp_kit {
 namespace {
@@ -37,27 +37,36 @@ AMP_OPERATOR(==)
 AMP_OPERATOR(>)
 #undef AMP_OPERATOR
 
+// Sixteen halves fill one register, and AVX2 widens and narrows them fastest within its two halves.
+// So `low` holds elements 0-3 and 8-11, and `high` holds 4-7 and 12-15.
 struct CpuLanes {
   static constexpr int kWidth = 16;
   typedef float Floats __attribute__((vector_size(32)));
   typedef u32 Words __attribute__((vector_size(32)));
-  typedef u16 Halves __attribute__((vector_size(16)));
+  typedef u16 H __attribute__((vector_size(32)));
   using F = Pair<Floats>;
   using U = Pair<Words>;
-  using H = Pair<Halves>;
 
   static AMP_INLINE U places() {
-    return {Words{0, 1, 2, 3, 4, 5, 6, 7}, Words{8, 9, 10, 11, 12, 13, 14, 15}};
+    return {Words{0, 1, 2, 3, 8, 9, 10, 11}, Words{4, 5, 6, 7, 12, 13, 14, 15}};
   }
   static AMP_INLINE U bits(const F& x) { return {Words(x.low), Words(x.high)}; }
   static AMP_INLINE F floats(const U& x) { return {Floats(x.low), Floats(x.high)}; }
-  static AMP_INLINE U extend(const H& x) { return {extend(x.low), extend(x.high)}; }
-  static AMP_INLINE H truncate(const U& x) { return {truncate(x.low), truncate(x.high)}; }
-  static AMP_INLINE F from_fp16(const H& x) {
-    return {_mm256_cvtph_ps(__m128i(x.low)), _mm256_cvtph_ps(__m128i(x.high))};
+  static AMP_INLINE U as_upper(H x) {
+    const __m256i zero = _mm256_setzero_si256(), all = __m256i(x);
+    return {Words(_mm256_unpacklo_epi16(zero, all)), Words(_mm256_unpackhi_epi16(zero, all))};
+  }
+  static AMP_INLINE H upper(const U& x) {
+    return H(_mm256_packus_epi32(__m256i(x.low >> 16), __m256i(x.high >> 16)));
+  }
+  static AMP_INLINE F from_fp16(H x) {
+    const __m256i sorted = _mm256_permute4x64_epi64(__m256i(x), kSwapMiddle);
+    return {_mm256_cvtph_ps(_mm256_castsi256_si128(sorted)),
+            _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1))};
   }
   static AMP_INLINE H to_fp16(const F& x) {
-    return {Halves(_mm256_cvtps_ph(x.low, 0)), Halves(_mm256_cvtps_ph(x.high, 0))};
+    const __m256i both = _mm256_set_m128i(_mm256_cvtps_ph(x.high, 0), _mm256_cvtps_ph(x.low, 0));
+    return H(_mm256_permute4x64_epi64(both, kSwapMiddle));
   }
   static AMP_INLINE F root(const F& x) { return {_mm256_sqrt_ps(x.low), _mm256_sqrt_ps(x.high)}; }
 
@@ -67,33 +76,20 @@ struct CpuLanes {
   }
 
  private:
-  static AMP_INLINE Words extend(Halves x) { return Words(_mm256_cvtepu16_epi32(__m128i(x))); }
-  static AMP_INLINE Halves truncate(Words x) {
-    const auto all = __m256i(x);
-    return Halves(_mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
-  }
+  static constexpr int kSwapMiddle = 0xd8;
 };
-
-// A register at a time, since GCC would copy a whole Pair through the stack.
-template <class V>
-AMP_INLINE Pair<V> read_pair(const void* address) {
-  return {read<V>(address), read<V>(static_cast<const char*>(address) + sizeof(V))};
-}
 
 template <>
 AMP_INLINE CpuLanes::F read(const void* address) {
-  return read_pair<CpuLanes::Floats>(address);
+  const float* x = static_cast<const float*>(address);
+  return {_mm256_set_m128(_mm_loadu_ps(x + 8), _mm_loadu_ps(x)),
+          _mm256_set_m128(_mm_loadu_ps(x + 12), _mm_loadu_ps(x + 4))};
 }
 
-template <>
-AMP_INLINE CpuLanes::H read(const void* address) {
-  return read_pair<CpuLanes::Halves>(address);
-}
-
-template <class V>
-AMP_INLINE void write(void* address, const Pair<V>& x) {
-  write(address, x.low);
-  write(static_cast<char*>(address) + sizeof(V), x.high);
+AMP_INLINE void write(void* address, const CpuLanes::F& x) {
+  float* to = static_cast<float*>(address);
+  _mm256_storeu_ps(to, _mm256_permute2f128_ps(x.low, x.high, 0x20));
+  _mm256_storeu_ps(to + 8, _mm256_permute2f128_ps(x.low, x.high, 0x31));
 }
 
 }  // namespace

@@ -16,6 +16,7 @@ endif()
 
 function(add_isa target name)
   add_library(isa_${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/launch.cpp)
+  target_include_directories(isa_${name} PUBLIC ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/..)
   target_compile_features(isa_${name} PUBLIC cxx_std_17)
   target_compile_definitions(isa_${name} PRIVATE AMP_KIT_ISA_${name} AMP_KIT_LAUNCH=launch_${name})
   if(NOT MSVC)

@@ -4,7 +4,8 @@
 
 #include <stdlib.h>
 
-#include "../arithmetic.h"
+#include "kernels.h"
+#include "usual_formats.h"
 #include "vector_lanes.h"
 
 namespace amp_kit {
@@ -14,6 +15,7 @@ namespace {
 constexpr i64 kChunk = 16384;
 // Below this many elements, waking the threads costs more than it saves.
 constexpr i64 kWorthThreads = 4 * kChunk;
+constexpr i64 kAnyFormats = -1;
 
 struct Chunk {
   i64 row;
@@ -21,45 +23,52 @@ struct Chunk {
   double part;
 };
 
-template <class Kernel, class KernelRow>
-AMP_INLINE double run_chunk(const typename Kernel::Args& args, const KernelRow& row, i64 begin) {
-  const Kernel kernel(args, row);
-  const i64 end = row.size - begin < kChunk ? row.size : begin + kChunk;
-  const i64 tail = end - (end - begin) % CpuLanes::kWidth;
-  const double part = kernel.template span<CpuLanes>(begin, tail, CpuLanes::kWidth);
-  if (tail == end) return part;
-  return kernel.combine(part, kernel.template span<PlainLanes<1>>(tail, end, 1));
+template <class Kernel>
+using RowOf = Row<Kernel::kColumns>;
+
+template <class Kernel>
+using Span = double (*)(const typename Kernel::Args&, RowOf<Kernel>, i64 begin, i64 end);
+
+template <class Kernel, class L, i64 Formats>
+double span(const typename Kernel::Args& args, RowOf<Kernel> row, i64 begin, i64 end) {
+  if (Formats != kAnyFormats) row.formats = Formats;
+  return Kernel(args, row).template span<L>(begin, end, L::kWidth);
 }
 
-// Each of Common gets a loop of its own, with no branches on formats. One loop serves the rest.
-template <class Kernel, i64... Common, class KernelRow>
-double run_specialized(const typename Kernel::Args& args, KernelRow row, i64 begin) {
-  double part = 0;
-  const bool done =
-      (... || (row.formats == Common &&
-               (row.formats = Common, part = run_chunk<Kernel>(args, row, begin), 1)));
-  return done ? part : run_chunk<Kernel>(args, row, begin);
+// Each of the usual formats has a loop of its own, with no branches on them. One serves the rest.
+template <class Kernel, i64... Usual>
+Span<Kernel> span_for([[maybe_unused]] i64 formats, Codes<Usual...>) {
+  Span<Kernel> found = span<Kernel, CpuLanes, kAnyFormats>;
+  (void)(... || (formats == Usual && (found = span<Kernel, CpuLanes, Usual>, true)));
+  return found;
 }
 
-template <class Kernel, i64... Common>
+template <class Kernel>
 bool run(const Launch& launch) {
-  using KernelRow = Row<Kernel::kColumns>;
+  const i64 rows = i64(launch.addresses.size / sizeof(void*));
   using Args = typename Kernel::Args;
-  if (launch.args_bytes != sizeof(Args) || launch.rows_bytes % sizeof(KernelRow)) return false;
-  const Args args = read<Args>(launch.args);
-  const i64 rows = i64(launch.rows_bytes / sizeof(KernelRow));
+  if (launch.args.size != sizeof(Args) || launch.rows.size != rows * sizeof(RowOf<Kernel>)) {
+    return false;
+  }
+  const Args& args = *static_cast<const Args*>(launch.args.data);
+  const auto* table = static_cast<const RowOf<Kernel>*>(launch.rows.data);
+  const auto* addresses = static_cast<void* const*>(launch.addresses.data);
   const auto row_at = [&](i64 r) {
-    return read<KernelRow>(static_cast<const char*>(launch.rows) + r * sizeof(KernelRow));
+    RowOf<Kernel> row = table[r];
+    row.formats = launch.formats, row.data[0] = addresses[r];
+    return row;
   };
 
   i64 elements = 0, count = 0;
-  for (i64 r = 0; r < rows; ++r) elements += row_at(r).size;
+  for (i64 r = 0; r < rows; ++r) elements += addresses[r] ? table[r].size : 0;
   Chunk* chunks = static_cast<Chunk*>(malloc((elements / kChunk + rows + 1) * sizeof(Chunk)));
   if (!chunks) return false;
   for (i64 r = 0; r < rows; ++r) {
-    for (i64 begin = 0; begin < row_at(r).size; begin += kChunk) chunks[count++] = {r, begin, 0};
+    const i64 size = addresses[r] ? table[r].size : 0;
+    for (i64 begin = 0; begin < size; begin += kChunk) chunks[count++] = {r, begin, 0};
   }
 
+  const Span<Kernel> wide = span_for<Kernel>(launch.formats, typename UsualFormats<Kernel>::All{});
   [[maybe_unused]] const int threads = elements > kWorthThreads ? launch.threads : 1;
   // Long stretches stream best, and several for each thread even out the load.
   [[maybe_unused]] const i64 share = count / (8 * threads), stretch = share < 32 ? share + 1 : 32;
@@ -67,11 +76,18 @@ bool run(const Launch& launch) {
 #pragma omp parallel for schedule(dynamic, stretch) num_threads(threads) if (threads > 1)
 #endif
   for (i64 c = 0; c < count; ++c) {
-    Chunk& chunk = chunks[c];
-    chunk.part = run_specialized<Kernel, Common...>(args, row_at(chunk.row), chunk.begin);
+    const RowOf<Kernel> row = row_at(chunks[c].row);
+    const i64 begin = chunks[c].begin, end = row.size - begin < kChunk ? row.size : begin + kChunk;
+    const i64 tail = end - (end - begin) % CpuLanes::kWidth;
+    chunks[c].part = wide(args, row, begin, tail);
+    if (tail < end) {
+      const double rest = span<Kernel, PlainLanes<1>, kAnyFormats>(args, row, tail, end);
+      chunks[c].part = Kernel(args, row).combine(chunks[c].part, rest);
+    }
   }
 
   for (i64 r = 0, c = 0; r < rows; ++r) {
+    if (!addresses[r]) continue;
     const Kernel kernel(args, row_at(r));
     double total = 0;
     for (; c < count && chunks[c].row == r; ++c) total = kernel.combine(total, chunks[c].part);
@@ -81,34 +97,13 @@ bool run(const Launch& launch) {
   return true;
 }
 
-template <class... Rest>
-constexpr i64 formats(Format first, Rest... rest) {
-  if constexpr (sizeof...(rest) == 0) {
-    return first;
-  } else {
-    return first | formats(rest...) << kFormatBits;
-  }
-}
-
-constexpr i64 scaling(Format from, Format to) { return formats(from, kAbsent, to); }
-
-constexpr i64 adam(Format weight, Format master, Format state = kFp32) {
-  return formats(weight, weight, master, state, state, kAbsent, kCounter);
+template <class... Each>
+bool run_by_name(const Launch& launch, List<Each...>) {
+  return (... || (strcmp(launch.kernel, Each::kName) == 0 && run<Each>(launch)));
 }
 
 }  // namespace
 
-bool AMP_KIT_LAUNCH(const Launch& launch) {
-  const auto is = [&](const char* name) { return strcmp(launch.kernel, name) == 0; };
-  if (is("axpby")) {
-    return run<Axpby, scaling(kFp32, kFp32), scaling(kFp16, kFp16), scaling(kBf16, kBf16)>(launch);
-  }
-  if (is("norm")) return run<Norm, kFp32, kFp16, kBf16>(launch);
-  if (is("adam")) {
-    return run<Adam, adam(kFp32, kAbsent), adam(kFp16, kFp32), adam(kBf16, kFp32),
-               adam(kBf16, kRemainder), adam(kBf16, kAbsent), adam(kBf16, kAbsent, kBf16)>(launch);
-  }
-  return is("sgd") && run<Sgd>(launch);
-}
+bool AMP_KIT_LAUNCH(const Launch& launch) { return run_by_name(launch, Kernels{}); }
 
 }  // namespace amp_kit

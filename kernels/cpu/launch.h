@@ -3,16 +3,21 @@
 
 #include <stddef.h>
 
-#include "../abi.h"
+#include "abi.h"
 
 namespace amp_kit {
 
+struct Bytes {
+  const void* data;  // aligned to 8
+  size_t size;
+};
+
 struct Launch {
   const char* kernel;
-  const void* rows;  // an array of the kernel's Row
-  size_t rows_bytes;
-  const void* args;  // the kernel's Args
-  size_t args_bytes;
+  i64 formats;
+  Bytes rows;       // an array of the kernel's Row
+  Bytes addresses;  // of each row's first column; null leaves the row out
+  Bytes args;       // the kernel's Args
   int threads;
 };
 

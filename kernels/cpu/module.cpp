@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "launch.h"
-#include "table.h"
+#include "rows.h"
+#include "watch.h"
 
 #ifdef AMP_KIT_HAS_avx2
 #include <cpuid.h>
@@ -49,8 +50,10 @@ const std::vector<Isa>& isas() {
   return found;
 }
 
-void launch(const char* isa, const char* kernel, nb::bytes rows, nb::bytes args, int threads) {
-  const Launch work{kernel, rows.c_str(), rows.size(), args.c_str(), args.size(), threads};
+void launch(const char* isa, const char* kernel, i64 formats, nb::bytes rows, nb::bytes addresses,
+            nb::bytes args, int threads) {
+  const auto plain = [](const nb::bytes& bytes) { return Bytes{bytes.c_str(), bytes.size()}; };
+  const Launch work{kernel, formats, plain(rows), plain(addresses), plain(args), threads};
   nb::gil_scoped_release unlocked;
   for (const Isa& candidate : isas()) {
     if (std::strcmp(candidate.name, isa) == 0 && candidate.launch(work)) return;
@@ -67,6 +70,15 @@ NB_MODULE(_cpu, m) {
   m.attr("ISAS") = nb::tuple(names);
   m.attr("THREADED") = bool(AMP_KIT_THREADED);
   m.def("launch", amp_kit::launch);
-  m.def("can_describe", amp_kit::can_describe, nb::arg().none());
-  m.def("describe", amp_kit::describe);
+  m.def(
+      "can_read", [](nb::handle api) { return amp_kit::open_api(api) != nullptr; },
+      nb::arg().none());
+  nb::class_<amp_kit::Reader>(m, "Reader")
+      .def(nb::init<nb::capsule, nb::tuple, int, int>())
+      .def("describe", amp_kit::describe);
+  nb::class_<amp_kit::Watch>(m, "Watch")
+      .def(nb::init<const amp_kit::Reader&, nb::list>())
+      .def("holds", &amp_kit::Watch::holds)
+      .def("locate", &amp_kit::Watch::locate);
+  nb::set_leak_warnings(false);  // optimizers may well outlive the interpreter
 }

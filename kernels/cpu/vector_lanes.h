@@ -1,7 +1,7 @@
 // CpuLanes: the widest lanes that this translation unit's instruction set has.
 #pragma once
 
-#include "../lanes.h"
+#include "lanes.h"
 
 #if defined(AMP_KIT_ISA_avx512)
 #include <immintrin.h>
@@ -45,14 +45,16 @@ struct CpuLanes {
 #if defined(AMP_KIT_ISA_avx512)
   // The masked forms, since GCC warns about the undefined register inside the plain ones.
   static constexpr __mmask16 kAll = 0xffff;
-  static AMP_INLINE U extend(H x) { return U(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))); }
-  static AMP_INLINE H truncate(U x) { return H(_mm512_maskz_cvtepi32_epi16(kAll, __m512i(x))); }
+  static AMP_INLINE U as_upper(H x) {
+    return U(_mm512_maskz_cvtepu16_epi32(kAll, __m256i(x))) << 16;
+  }
+  static AMP_INLINE H upper(U x) { return H(_mm512_maskz_cvtepi32_epi16(kAll, __m512i(x >> 16))); }
   static AMP_INLINE F from_fp16(H x) { return _mm512_maskz_cvtph_ps(kAll, __m256i(x)); }
   static AMP_INLINE H to_fp16(F x) { return H(_mm512_maskz_cvtps_ph(kAll, x, 0)); }
   static AMP_INLINE F root(F x) { return _mm512_maskz_sqrt_ps(kAll, x); }
 #else
-  static AMP_INLINE U extend(H x) { return U(vmovl_u16(uint16x4_t(x))); }
-  static AMP_INLINE H truncate(U x) { return H(vmovn_u32(uint32x4_t(x))); }
+  static AMP_INLINE U as_upper(H x) { return U(vshll_n_u16(uint16x4_t(x), 16)); }
+  static AMP_INLINE H upper(U x) { return H(vshrn_n_u32(uint32x4_t(x), 16)); }
   static AMP_INLINE F from_fp16(H x) { return F(vcvt_f32_f16(float16x4_t(x))); }
   static AMP_INLINE H to_fp16(F x) { return H(vcvt_f16_f32(float32x4_t(x))); }
   static AMP_INLINE F root(F x) { return F(vsqrtq_f32(float32x4_t(x))); }

@@ -1,7 +1,7 @@
-// One kernel of arithmetic.h for one combination of formats, as two launches over a batch of rows.
+// One kernel of kernels.h for one combination of formats, as one launch over a table of rows.
 // amp_kit/ops/cuda/program.py defines the AMP_ macros, and NVRTC compiles this at first use.
 #define AMP_KIT_ALIGNED_ACCESS
-#include "arithmetic.h"
+#include "kernels.h"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700
 #define AMP_BY_VALUE __grid_constant__  // read in place, with no copy for each thread
@@ -21,31 +21,32 @@ static_assert(kThreads % kWarp == 0 && kChunk % Wide::kWidth == 0, "whole warps 
 
 }  // namespace
 
-// Passed by value, so that a launch needs no copy to the device and can be captured in a graph.
-struct Batch {
-  AMP_KERNEL::Args args;
-  double* parts;  // one for each block, if the kernel has a result
+// Both are passed by value, so that a launch needs no copy and can be captured in a graph.
+struct Upload {
+  i64* target;
   i64 count;
-  i64 first_block[AMP_CAPACITY + 1];  // row r has the blocks up to first_block[r + 1]
-  Row<AMP_KERNEL::kColumns> rows[AMP_CAPACITY];
+  i64 words[AMP_CAPACITY];
 };
-static_assert(sizeof(Batch) == AMP_BATCH_BYTES, "the launcher packs another layout");
-static_assert(sizeof(Batch) <= 4096, "the limit on a kernel's parameters");
+
+struct Work {
+  AMP_KERNEL::Args args;
+  i64 count;
+  const Row<AMP_KERNEL::kColumns>* rows;
+  const i64* first_block;         // row r has the blocks up to first_block[r + 1], and at least one
+  u32* blocks_done;               // for each row; 0 between launches
+  double* parts;                  // one for each block
+  void* addresses[AMP_CAPACITY];  // of each row's first column; null leaves the row out
+};
+static_assert(sizeof(Work) == AMP_WORK_BYTES, "the launcher packs another layout");
+static_assert(sizeof(Work) <= 32764, "the limit on a kernel's parameters");
 
 namespace {
 
-AMP_INLINE KernelRow row_at(const Batch& batch, int r) {
-  KernelRow row = batch.rows[r];
-  row.formats = AMP_FORMATS;  // a constant, so that every branch on a format folds away
-  return row;
-}
-
-// The last row that starts at or before this block, which passes over the empty ones.
-AMP_INLINE int row_of(const Batch& batch, i64 block) {
-  int low = 0, high = int(batch.count) - 1;
+AMP_INLINE int row_of(const Work& work, i64 block) {
+  int low = 0, high = int(work.count) - 1;
   while (low < high) {
     const int middle = (low + high + 1) / 2;
-    if (batch.first_block[middle] <= block) {
+    if (work.first_block[middle] <= block) {
       low = middle;
     } else {
       high = middle - 1;
@@ -54,15 +55,17 @@ AMP_INLINE int row_of(const Batch& batch, i64 block) {
   return low;
 }
 
+// AMP_APART has a bit for each column that is not read in lanes, such as a step count.
 AMP_INLINE bool aligned(const KernelRow& row) {
   i64 bits = 0;
+  AMP_UNROLL
   for (int c = 0; c < Kernel::kColumns; ++c) {
-    if (Column(row, c).format != kCounter) bits |= reinterpret_cast<i64>(row.data[c]);
+    if (!(AMP_APART >> c & 1)) bits |= reinterpret_cast<i64>(row.data[c]);
   }
   return bits % 16 == 0;
 }
 
-// Thread 0 gets the total. The order is fixed and there are no atomics, so replicas agree.
+// Thread 0 gets the total. The order is fixed, so replicas agree.
 AMP_INLINE double combine_block(const Kernel& kernel, double part) {
   __shared__ double of_warp[kThreads / kWarp];
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
@@ -76,14 +79,34 @@ AMP_INLINE double combine_block(const Kernel& kernel, double part) {
   return part;
 }
 
+// Whether the row's other blocks are done, and their parts visible. Thread 0 speaks for its block.
+AMP_INLINE bool is_last_block(u32* blocks_done, u32 blocks) {
+  __shared__ bool is_last;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    is_last = atomicInc(blocks_done, blocks - 1) == blocks - 1;  // which then wraps around to 0
+    __threadfence();
+  }
+  __syncthreads();
+  return is_last;
+}
+
 }  // namespace
 
-// One block for each chunk of each row.
-extern "C" __global__ void __launch_bounds__(kThreads) AMP_SPANS(const AMP_BY_VALUE Batch batch) {
-  const int r = row_of(batch, blockIdx.x);
-  const KernelRow row = row_at(batch, r);
-  const Kernel kernel(batch.args, row);
-  const i64 begin = (blockIdx.x - batch.first_block[r]) * kChunk, thread = threadIdx.x;
+// Writes a piece of a table. Unlike a copy from the host, it never makes the host wait.
+extern "C" __global__ void __launch_bounds__(kThreads) AMP_UPLOAD(const AMP_BY_VALUE Upload piece) {
+  for (i64 i = threadIdx.x; i < piece.count; i += kThreads) piece.target[i] = piece.words[i];
+}
+
+// One block for each chunk of each row. The last of a row's blocks to get there finishes the row.
+extern "C" __global__ void __launch_bounds__(kThreads) AMP_RUN(const AMP_BY_VALUE Work work) {
+  const int r = row_of(work, blockIdx.x);
+  if (!work.addresses[r]) return;
+  KernelRow row = work.rows[r];
+  row.formats = AMP_FORMATS;  // a constant, so that every branch on a format folds away
+  row.data[0] = work.addresses[r];
+  const Kernel kernel(work.args, row);
+  const i64 begin = (blockIdx.x - work.first_block[r]) * kChunk, thread = threadIdx.x;
   const i64 end = row.size - begin < kChunk ? row.size : begin + kChunk;
   // What follows the last whole group of lanes, or all of a misaligned row, goes one by one.
   const i64 tail = aligned(row) ? end - (end - begin) % Wide::kWidth : begin;
@@ -91,25 +114,24 @@ extern "C" __global__ void __launch_bounds__(kThreads) AMP_SPANS(const AMP_BY_VA
   if (tail < end) {
     part = kernel.combine(part, kernel.span<PlainLanes<1>>(tail + thread, end, kThreads));
   }
+
   if (Kernel::kHasResult) {
     part = combine_block(kernel, part);
-    if (threadIdx.x == 0) batch.parts[blockIdx.x] = part;
+  } else {
+    __syncthreads();  // all have read the step count, which finish() changes
   }
-}
-
-// One block for each row. A launch of its own, since it must follow all of the row's spans.
-extern "C" __global__ void __launch_bounds__(kThreads) AMP_FINISH(const AMP_BY_VALUE Batch batch) {
-  const int r = int(blockIdx.x);
-  if (!Kernel::kHasResult && threadIdx.x != 0) return;  // the others would read a changing count
-  const Kernel kernel(batch.args, row_at(batch, r));
-  double total = 0;
-  if (Kernel::kHasResult) {
-    for (i64 b = batch.first_block[r] + threadIdx.x; b < batch.first_block[r + 1]; b += kThreads) {
-      total = kernel.combine(total, batch.parts[b]);
+  const i64 first = work.first_block[r], blocks = work.first_block[r + 1] - first;
+  if (blocks > 1) {
+    volatile double* parts = work.parts + first;
+    if (Kernel::kHasResult && thread == 0) parts[blockIdx.x - first] = part;
+    if (!is_last_block(work.blocks_done + r, u32(blocks))) return;
+    if (Kernel::kHasResult) {
+      part = 0;
+      for (i64 b = thread; b < blocks; b += kThreads) part = kernel.combine(part, parts[b]);
+      part = combine_block(kernel, part);
     }
-    total = combine_block(kernel, total);
   }
-  if (threadIdx.x == 0) kernel.finish(total);
+  if (thread == 0) kernel.finish(part);
 }
 
 }  // namespace amp_kit

@@ -7,10 +7,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
-from amp_kit.ops import abi
 from amp_kit.ops.cuda import cache, compiler
 from amp_kit.ops.cuda.catalog import program_for
+from amp_kit.ops.kernels.norm import NORM
 
 
 @pytest.fixture
@@ -98,8 +99,8 @@ def test_many_ranks_start_at_once(directory):
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
 def test_the_key_holds_all_that_an_image_depends_on(directory, monkeypatch):
     monkeypatch.setattr(compiler, "compile_program", compiles := mock.Mock(return_value=b"image"))
-    norm, (main, headers) = program_for(abi.NORM, abi.FP32), compiler.sources()
-    for arguments in [(norm, 90), (norm, 90), (norm, 80), (program_for(abi.NORM, abi.FP16), 90)]:
+    norm, (main, headers) = program_for(NORM, torch.float32), compiler.sources()
+    for arguments in [(norm, 90), (norm, 90), (norm, 80), (program_for(NORM, torch.float16), 90)]:
         compiler.load_or_compile(*arguments)
     assert compiles.call_count == 3
     for changed in [(main + b" ", headers), (main, headers | {"abi.h": b""})]:

@@ -7,35 +7,50 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from cuda_rig import cubin
 
+from amp_kit import formats
 from amp_kit.ops import abi
-from amp_kit.ops.abi import ABSENT, BF16, COUNTER, FP16, FP32, REMAINDER
 from amp_kit.ops.cuda import compiler, program
-from amp_kit.ops.cuda.catalog import USUAL_PROGRAMS, program_for
+from amp_kit.ops.cuda.catalog import USUAL_PROGRAMS, program_for, update_program
+from amp_kit.ops.kernels.axpby import AXPBY
+from amp_kit.ops.kernels.judge import JUDGE
+from amp_kit.ops.kernels.norm import NORM
+from amp_kit.ops.kernels.stand_ins import WRITE_BACK, Fill
+from amp_kit.ops.kernels.update import Update
+from amp_kit.rules import RULES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
 
-WIDENING = program_for(abi.AXPBY, FP16, ABSENT, FP32)
-PROGRAMS = [
+FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
+ADAM, SGD = RULES
+WIDENING = program_for(AXPBY, FP16, None, FP32)
+PROGRAMS = [  # one of each kernel
     WIDENING,
-    program_for(abi.NORM, BF16),
-    program_for(abi.ADAM, BF16, BF16, FP32, FP32, FP32, ABSENT, COUNTER),
-    program_for(abi.SGD, FP16, FP16, FP32, FP32, COUNTER),
+    program_for(NORM, BF16),
+    update_program(ADAM, BF16),
+    update_program(SGD, FP16),
+    program_for(JUDGE),
+    program_for(Fill(formats.Mastered(FP16)), FP16, None, None, FP32, FP32),
+    program_for(WRITE_BACK, BF16, FP32),
 ]
 LEAN = USUAL_PROGRAMS[-2:]  # split and stochastic; slow to compile, so for one architecture
 if os.environ.get("AMP_KIT_TEST_ALL_PROGRAMS"):  # set by `make check-cuda`
-    amsgrad = program_for(abi.ADAM, FP16, FP16, FP32, FP32, FP32, FP32, COUNTER)
-    PROGRAMS = list(dict.fromkeys([*PROGRAMS, *USUAL_PROGRAMS, amsgrad]))
+    amsgrad = program_for(Update(ADAM, formats.Mastered(FP16), (formats.Plain(FP32),) * 3), FP16)
+    PROGRAMS += [*USUAL_PROGRAMS, amsgrad]
 
 
 def accesses_for_a_group(program):
     """The 128-bit loads and stores that eight elements take."""
-    codes = [program.formats >> abi.FORMAT_BITS * c & 15 for c in range(8)]
-    each = [{FP32: 2, FP16: 1, BF16: 1, REMAINDER: 1}.get(code, 0) for code in codes]
-    if program.kernel is abi.AXPBY:
-        return sum(each[:2]), each[2]
-    return sum(each), sum(each[1:])
+    stored = [abi.format_at(program.formats, column) for column in range(10)]
+    dtypes = [(each.dtype, each.second_dtype) if each else () for each in stored]
+    each = [sum(dtype.itemsize // 2 for dtype in pair if dtype) for pair in dtypes]
+    return {
+        "axpby": (sum(each[:2]), each[2]),
+        "fill": (sum(each[:2]), each[0] + sum(each[3:])),
+        "write_back": (sum(each), each[0]),
+    }.get(program.kernel.name, (sum(each), sum(each[1:])))
 
 
 def faults(program, architecture, directory):
@@ -43,6 +58,8 @@ def faults(program, architecture, directory):
     path.write_bytes(compiler.compile_program(program, architecture))
     listing = cubin.disassemble(path)
     found = ["spills"] if re.search(r"\b(LDL|STL)\b", listing) else []
+    if program.kernel is JUDGE:  # it reads a few thousand numbers
+        return found
     # The tail's narrow accesses are in loops of their own, and unrolling keeps the proportion.
     loads, stores = (len(re.findall(rf"\b{op}\S*\.128", listing)) for op in ("LDG", "STG"))
     group_loads, group_stores = accesses_for_a_group(program)
@@ -60,7 +77,7 @@ def faults(program, architecture, directory):
 
 @pytest.mark.parametrize("architecture", [75, 80, 90, 100, 120])
 def test_every_kernel_has_128_bit_accesses_and_no_spills(architecture, tmp_path):
-    programs = {*PROGRAMS, *(LEAN if architecture == 90 else ())}
+    programs = {p.name: p for p in (*PROGRAMS, *(LEAN if architecture == 90 else ()))}.values()
     with ThreadPoolExecutor(2) as pool:
         found = pool.map(lambda p: (p.name, faults(p, architecture, tmp_path)), programs)
         assert {name: wrong for name, wrong in found if wrong} == {}

@@ -1,75 +1,132 @@
 """The production launcher, NVRTC and cuda-bindings, against a stand-in driver."""
 
-import struct
+import itertools
 import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from cuda_rig.on_host import HostBackend, emulate
+from cuda_rig.on_host import KERNELS, HostBackend, emulate, parse_name
 from cuda_rig.stand_in import CALLS, Context, Stream
-from cuda_rig.training import ADAMW, SGD, Pair
+from cuda_rig.training import ADAMW, RMSPROP, SGD, SIZES, Pair
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from amp_kit import ops
-from amp_kit.ops import abi, backend, dispatch
+from amp_kit.ops import abi, backend
 from amp_kit.ops.cuda import compiler
 from amp_kit.ops.cuda.catalog import program_for
-from amp_kit.ops.cuda.program import CHUNK, THREADS, block_ends
-from amp_kit.ops.table import describe
+from amp_kit.ops.cuda.program import CHUNK, THREADS, Layout
+from amp_kit.ops.kernels.axpby import AXPBY, AxpbyArgs
+from amp_kit.ops.kernels.norm import NORM, NormArgs
+from amp_kit.ops.rows import describe
+from amp_kit.ops.table import Table
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in needs Linux")
 CPU = torch.device("cpu")
-NORM_CAPACITY = program_for(abi.NORM, abi.FP32).capacity
 
 
 def norms_by(native, tensors):
     result = torch.empty(len(tensors), dtype=torch.float64)
-    native.launch(abi.NORM, describe(abi.NORM, [tensors], CPU)[0], abi.NormArgs(result, 1))
+    table = Table(NORM, CPU, describe(NORM, [tensors], CPU)[0])
+    formats = program_for(NORM, torch.float32).formats
+    native.launch(table, formats, table.first_addresses(), NormArgs(result, 1))
     return result.tolist()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "optimizer", "kernel"),
-    [(torch.bfloat16, ADAMW, "adam"), (torch.float16, SGD, "sgd")],
-    ids=["bf16-adamw", "fp16-sgd"],
-)
-def test_whole_steps_match_torch(driver, dtype, optimizer, kernel):
-    pair = Pair(CPU, dtype, optimizer).train()
+class DeviceWork(TorchDispatchMode):
+    """Notes each of torch's operations that would launch something on a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "aten" and not function.is_view and "empty" not in str(function):
+            self.found.append(str(function))
+        return function(*args, **kwargs or {})
+
+
+def work_of_a_step(driver, pair):
+    """The names of amp_kit's launches, and torch's operations, in a step that is warm."""
+    pair.train([False] * 2).draw()
+    pair.backward()
     driver.launches.clear()
-    pair.train([False]).check()
-    names = [launch.function.name.split("_")[2::2] for launch in driver.launches]
-    norm, update = ([[name, "spans"], [name, "finish"]] for name in ("norm", kernel))
-    assert names == norm + 2 * update
+    with DeviceWork() as work:
+        pair.optimizer.step()
+    pair.check()
     assert driver.contexts == []
+    names = map(parse_name, (launch.function.name for launch in driver.launches))
+    return ["upload" if is_upload else kernel for kernel, _, is_upload in names], work.found
 
 
-@pytest.mark.parametrize("count", [NORM_CAPACITY - 1, NORM_CAPACITY, 2 * NORM_CAPACITY + 1])
-def test_any_number_of_tensors_with_empty_ones_anywhere(driver, count):
+def in_many_groups(params):
+    params = list(params)
+    return ADAMW([{"params": params[i::50], "lr": 0.01 / (1 + i)} for i in range(50)])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "optimizer", "kernel", "sizes"),
+    [
+        (torch.bfloat16, in_many_groups, "adam", [2] * 2000),
+        (torch.float16, SGD, "sgd", SIZES),
+    ],
+    ids=["2,000 tensors in 50 groups", "a dynamic scale"],
+)
+def test_a_step_is_three_launches_and_nothing_else(driver, dtype, optimizer, kernel, sizes):
+    pair = Pair(CPU, dtype, optimizer, sizes)
+    assert work_of_a_step(driver, pair) == (["norm", "judge", kernel], [])
+
+
+class Idle(torch.optim.SGD):
+    """Leaves its step to a reference, so that torch's operations in the test are amp_kit's."""
+
+    def step(self):
+        with _disable_current_modes():
+            super().step()
+
+
+def test_an_optimizers_own_step_gets_one_launch_before_and_one_after(driver):
+    few, many = (
+        work_of_a_step(driver, Pair(CPU, torch.float16, partial(Idle, lr=0.1), [40] * count))
+        for count in (20, 60)
+    )
+    assert many[0] == ["norm", "judge", "fill", "write_back", "judge"]
+    assert many == few
+
+
+def test_more_tensors_and_groups_than_one_launch_takes(driver):
+    def a_group_each(params):
+        return ADAMW([{"params": [p], "lr": 0.01 / (1 + i)} for i, p in enumerate(params)])
+
+    Pair(CPU, torch.bfloat16, a_group_each, [3] * 150).train([False]).check()
+    sizes = [i % 3 * 9 for i in range(abi.CAPACITY + 1)]
+    Pair(CPU, torch.bfloat16, sizes=sizes).train([False]).check()
+    assert ops.multi_tensor_norm([torch.ones(n) for n in sizes], 1, True).tolist() == sizes
+
+
+def test_empty_tensors_anywhere(driver):
     native = HostBackend()
-    for sizes in (
-        [i % 3 * 9 for i in range(count)],
-        [0] * count,
-        [0] * (count - 1) + [CHUNK + 1],
-        [CHUNK + 1] + [0] * (count - 1),
-    ):
+    for sizes in ([0] * 3, [0, 0, CHUNK + 1], [CHUNK + 1, 0, 0], [9, 0, 2 * CHUNK]):
         assert norms_by(native, [torch.ones(n) for n in sizes]) == sizes
 
 
 def test_the_far_end_of_a_row_of_2_to_the_33_elements():
     skipped, x = 2**33, torch.ones(CHUNK + 11)
-    program = program_for(abi.AXPBY, abi.FP32, abi.ABSENT, abi.FP32)
+    program = program_for(AXPBY, torch.float32, None, torch.float32)
     address = x.data_ptr() - 4 * skipped
-    rows = np.array([[skipped + len(x), program.formats, 0, address, 0, address]])
-    assert block_ends(rows).tolist() == [skipped // CHUNK + 2]
-    numbers, parts = torch.tensor([3.0, 0, 0]), torch.empty(2, dtype=torch.float64)
-    args = abi.AXPBY.pack(abi.AxpbyArgs(*numbers))
-    batch = bytearray(program.pack(args, parts.data_ptr(), np.array([2]), rows))
-    # As if all its earlier blocks had been in another launch.
-    struct.pack_into("q", batch, len(args) + 16, -skipped // CHUNK)
-    assert emulate(f"{program.name}_spans", 2, THREADS, bytes(batch))
+    layout = Layout(np.array([[skipped + len(x), 0, 0, 0, address, 0, address]]))
+    assert layout.blocks == skipped // CHUNK + 2
+    table, numbers = torch.zeros(layout.length, dtype=torch.int64), torch.tensor([3.0, 0, 0])
+    for piece in layout.uploads(table.data_ptr()):
+        assert emulate(f"{program.name}_upload", 1, THREADS, piece)
+    table[7:9] -= skipped // CHUNK  # the block map, as if all earlier blocks had been launched
+    addresses = np.array([address]).tobytes()
+    work = layout.work(table.data_ptr(), AXPBY.pack(AxpbyArgs(*numbers)), addresses)
+    assert emulate(f"{program.name}_run", 2, THREADS, work)
     assert (x == 3).all()
 
 
@@ -127,29 +184,44 @@ def test_a_first_use_during_a_capture_is_refused_and_a_later_one_is_not(driver):
         assert ops.multi_tensor_norm([torch.ones(4)]) == 2
 
 
-def test_replayed_launches_read_the_step_count_and_the_flag_anew(driver):
-    weight, velocity, steps = torch.zeros(9), torch.zeros(9), torch.zeros(())
-    factor, skip = torch.ones(()), torch.zeros(())
-    columns = [[torch.ones(9)], [weight], [None], [velocity], [steps]]
-    args = abi.SgdArgs(abi.UpdateArgs(factor, skip, None, 1.0, 0, False), 0.5, 0.5, False)
-    dispatch.run(abi.SGD, columns, args)
-    graph = driver.launches[-2:]
-    for skipped in (1, 0):
-        skip.fill_(skipped), factor.fill_(3)
-        for launch in graph:
-            launch.run()
-    assert (steps.item(), weight.unique().item()) == (2, -1 - (0.5 + 0.5 * 3))
+def test_a_capture_refuses_to_make_state_and_keeps_its_tables(driver):
+    warm, cold = (Pair(CPU, torch.bfloat16, sizes=[9]) for _ in range(2))
+    warm.train([False])
+    native, weight = backend.choose(CPU).native, warm.model[0]
+    native.capturing = True
+    with pytest.raises(RuntimeError, match=r"state.*once before the capture"):
+        cold.step()
+
+    weight.data = weight.data.clone()  # so the capture builds a plan
+    graph, run = [], driver.run
+    warm.backward()
+    driver.run = graph.append  # as in a real capture, nothing runs
+    warm.optimizer.step()
+    native.capturing, driver.run = False, run
+    uploads = [launch.parameter for launch in graph if parse_name(launch.function.name)[2]]
+    warm.train([False]).check()  # it must not use the tables that only a replay would upload
+    tables = {
+        int.from_bytes(launch.parameter[:8], "little")
+        for launch in driver.launches[-6:]
+        if parse_name(launch.function.name)[2]
+    }
+    assert len(tables) == len(uploads) == 3
+    assert tables.isdisjoint(int.from_bytes(each[:8], "little") for each in uploads)
 
 
 def unscale():
-    tensors = [torch.full((3,), 8.0) for _ in range(70)]  # two batches
+    tensors = [torch.full((3,), 8.0, dtype=dtype) for dtype in (torch.float32, torch.float16)]
     tensors[0][0] = torch.inf
     assert ops.multi_tensor_unscale_(tensors, 2) == 1
     assert torch.cat(tensors)[1:].unique().tolist() == [4]
 
 
 def train():
-    Pair(CPU, torch.bfloat16, sizes=[3] * 50).train([False]).check()
+    Pair(CPU, torch.float16, sizes=[3, 5]).train([False]).check()
+
+
+def train_by_own_step():
+    Pair(CPU, torch.float16, RMSPROP, sizes=[3, 5]).train([False]).check()
 
 
 def attempt(driver, scenario, fails):
@@ -162,8 +234,14 @@ def attempt(driver, scenario, fails):
     return [str(warning.message) for warning in caught]
 
 
-@pytest.mark.parametrize("scenario", [unscale, train])
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    ("call", "scenario"),
+    [
+        *((call, unscale) for call in CALLS),
+        # A launch that fails has done nothing. One whose pop fails has done all.
+        *itertools.product(["cuLaunchKernel", "cuCtxPopCurrent"], [train, train_by_own_step]),
+    ],
+)
 def test_a_failure_of_any_call_at_any_time_warns_once_and_applies_nothing_twice(
     driver, monkeypatch, call, scenario
 ):
@@ -194,20 +272,18 @@ def test_with_native_forced_a_failure_is_an_error(driver, call):
         attempt(driver, unscale, lambda name, _: name == call)
 
 
-@pytest.mark.parametrize("part", ["spans", "finish"])
-@pytest.mark.parametrize("kernel", ["axpby", "norm", "adam", "sgd"])
-def test_a_kernel_that_is_wrong_on_the_sample_never_sees_real_data(
-    driver, monkeypatch, kernel, part
-):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_kernel_that_is_wrong_on_the_sample_never_sees_real_data(driver, monkeypatch, kernel):
     def run(launch):
-        if launch.function.name.split("_")[2::2] == [kernel, part]:
-            launch = launch._replace(blocks=launch.blocks - 1 if part == "spans" else 0)
+        if parse_name(launch.function.name)[::2] == (kernel, False):
+            launch = launch._replace(blocks=launch.blocks - 1)
         launch.run()
 
     def everything():
-        unscale()
-        for dtype, optimizer in ((torch.bfloat16, ADAMW), (torch.float16, SGD)):
-            Pair(CPU, dtype, optimizer, sizes=[3, 200]).train().check()
+        if kernel == "axpby":
+            return unscale()
+        optimizer = {"adam": ADAMW, "sgd": SGD}.get(kernel, RMSPROP)
+        return Pair(CPU, torch.float16, optimizer, sizes=[3, 200]).train().check()
 
     driver.run = run
     with pytest.raises(RuntimeError, match=f"native.*{kernel}.*wrong result"):

@@ -7,8 +7,9 @@ from unittest import mock
 import pytest
 import torch
 from cuda_rig import build
+from cuda_rig.on_host import KERNELS
 from cuda_rig.sanitized import SANITIZERS, SanitizedCuda, SanitizerReport
-from cuda_rig.training import ADAMW, SGD, Pair
+from cuda_rig.training import ADAMW, RMSPROP, SGD, Pair
 from workout import check_ops
 
 from amp_kit import ops
@@ -26,9 +27,9 @@ def using(native):
 def test_every_kernel_is_clean(sanitizer):
     with SanitizedCuda(sanitizer) as native, using(native):
         check_ops(CPU, torch.bfloat16)
-        for optimizer in (ADAMW, SGD):
+        for optimizer in (ADAMW, SGD, RMSPROP):
             Pair(CPU, torch.bfloat16, optimizer, sizes=(20_003, 0, 5)).train([False, True]).check()
-        assert {name for name, _ in native._loaded} == {"axpby", "norm", "adam", "sgd"}
+        assert {name for name, _ in native._loaded} == set(KERNELS)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,7 @@ def test_every_kernel_is_clean(sanitizer):
     [
         ("asan", "(tail + thread, end, ", "(tail + thread, end + 1, ", "heap-buffer-overflow"),
         ("asan", "return bits % 16 == 0;", "return true;", "misaligned address"),
-        ("tsan", "__syncthreads();", "", "data race"),
+        ("tsan", "= part;\n  __syncthreads();", "= part;", "data race"),
     ],
     ids=["overrun", "misaligned load", "missing barrier"],
 )

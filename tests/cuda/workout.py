@@ -7,7 +7,7 @@ import math
 import sys
 
 import torch
-from cuda_rig.training import ADAMW, SGD, Pair
+from cuda_rig.training import ADAMW, RMSPROP, SGD, Pair
 
 from amp_kit import ops
 from amp_kit.ops.cuda.program import CHUNK
@@ -29,13 +29,25 @@ def check_ops(device, dtype):
     assert ops.multi_tensor_unscale_(xs, 2) == 1
 
 
+def check_a_changing_plan(device):
+    """With a table of several uploads, whose weights and moments then move."""
+    pair = Pair(device, torch.bfloat16, sizes=[3 * CHUNK + 1, *[8] * 200]).train([False])
+    for p in (pair.model[0], pair.model[-1]):
+        p.data = p.data.clone()
+        pair.train([False])
+        state = pair.optimizer.state[p]
+        state["exp_avg"].data = state["exp_avg"].clone()
+        pair.train([False]).check()
+
+
 def main(device):
     torch.manual_seed(0)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         check_ops(device, dtype)
     for dtype in (torch.bfloat16, torch.float16):
-        for optimizer in (ADAMW, SGD):
+        for optimizer in (ADAMW, SGD, RMSPROP):
             Pair(device, dtype, optimizer).train().check()
+    check_a_changing_plan(device)
     print(f"The ops and whole steps match torch on {device}.")
 
 

@@ -161,7 +161,7 @@ def _fused(name):
         amp_kit.ops.multi_tensor_norm([torch.ones(4)[::2]])  # these two elements must be seen
     assert here(params[0]).eq(-1).all()
     calls = [call.args for call in slow_path.call_args_list]
-    return sum(columns[0][row].numel() for columns, rows, _ in calls for row in rows)
+    return sum(columns[0][row].numel() for _, columns, rows, _ in calls for row in rows)
 
 
 @pytest.mark.parametrize("name", GRIDS)

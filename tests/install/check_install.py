@@ -24,7 +24,7 @@ import sys
 from amp_kit.ops.cuda.program import sources
 assert amp_kit.__file__.startswith(sys.prefix), amp_kit.__file__
 assert not opt.last_step.skipped and opt.last_step.grad_norm > 0
-assert b"__global__" in sources()[0] and "arithmetic.h" in sources()[1]
+assert b"__global__" in sources()[0] and "rules/adam.h" in sources()[1]
 """
 FACTORY = """
 import torch
@@ -96,8 +96,10 @@ def check_contents(wheel, extensions):
     built = {name for name in names if name.startswith("amp_kit/ops/_cpu.")}
     assert len(built) == extensions, built
     expected = {path.relative_to(ROOT).as_posix() for path in ROOT.glob("amp_kit/**/*.py")}
-    for path in (*ROOT.glob("kernels/*.h"), *ROOT.glob("kernels/cuda/*")):
-        expected.add(f"{SOURCES}/{path.name}")
+    for path in (ROOT / "kernels").rglob("*.h"):
+        if path.parent.name != "cpu":
+            expected.add(f"{SOURCES}/{path.relative_to(ROOT / 'kernels').as_posix()}")
+    expected.add(f"{SOURCES}/kernels.cu")
     differences = names ^ (expected | built | {"amp_kit/py.typed"})
     assert not differences, f"missing from the wheel, or needless in it: {sorted(differences)}"
 

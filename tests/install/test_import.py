@@ -45,5 +45,5 @@ def test_importing_loads_no_other_package_and_no_more_of_torch(added):
 
 
 def test_importing_leaves_out_what_training_does_not_need(added):
-    assert "amp_kit.facade" in added["modules"]
+    assert "amp_kit.convert" in added["modules"]
     assert not {f"amp_kit.{name}" for name in ON_DEMAND}.intersection(added["modules"])

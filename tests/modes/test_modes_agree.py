@@ -140,7 +140,7 @@ def test_bad_lists_are_refused_before_anything_changes():
         (a, [], "list of optimizers is empty"),
         (a, [opt, opt], "twice"),
         (a, [opt, twin], "same parameter"),
-        (a, [opt, torch.optim.SGD(b.parameters())], "none of this model's parameters"),
+        (a, [torch.optim.SGD([p]) for p in b.parameters()], "none of this model's parameters"),
         ([a, "b"], opt, "must be a torch.nn.Module"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

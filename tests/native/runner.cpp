@@ -1,18 +1,18 @@
 // Runs the launches that tests/ops/emulated.py sends to its standard input.
 //
-// A request is a Header, the places in the arena that hold offsets, and the arena: rows, arguments
-// and every tensor. The reply is the arena after the launch.
+// A request is a Header, the places in the arena that hold offsets, and the arena: rows, addresses,
+// arguments and every tensor. The reply is the arena after the launch.
 #include <cstdio>
 #include <cstring>
 #include <vector>
 
-#include "../../kernels/cpu/launch.h"
+#include "cpu/launch.h"
 
 using amp_kit::i64;
 
 struct Header {
   char kernel[16];
-  i64 threads, rows_bytes, args_bytes, pointers, arena_bytes;
+  i64 formats, threads, rows_bytes, addresses_bytes, args_bytes, pointers, arena_bytes;
 };
 
 template <class T>
@@ -31,12 +31,13 @@ int main() {
       const char* address = arena.data() + offset;
       std::memcpy(&arena[place], &address, sizeof address);
     }
-    const amp_kit::Launch launch{header.kernel,
-                                 arena.data(),
-                                 size_t(header.rows_bytes),
-                                 arena.data() + header.rows_bytes,
-                                 size_t(header.args_bytes),
-                                 int(header.threads)};
+    const char* next = arena.data();
+    const auto take = [&](i64 bytes) {
+      return amp_kit::Bytes{(next += bytes) - bytes, size_t(bytes)};
+    };
+    const amp_kit::Launch launch{header.kernel,           header.formats,
+                                 take(header.rows_bytes), take(header.addresses_bytes),
+                                 take(header.args_bytes), int(header.threads)};
     if (!amp_kit::launch_neon(launch)) return 1;
     std::fwrite(arena.data(), 1, arena.size(), stdout);
     std::fflush(stdout);

@@ -1,6 +1,5 @@
 """Tensors in every layout, and ways to run and compare kernels."""
 
-import math
 import os
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -9,7 +8,11 @@ from unittest import mock
 import torch
 from hypothesis import strategies as st
 
-from amp_kit.ops import abi, dispatch
+from amp_kit import formats
+from amp_kit.ops import dispatch
+from amp_kit.ops.kernels.update import Update, UpdateArgs
+from amp_kit.ops.reference import widest_dtype
+from amp_kit.rules import rule_for
 
 HALVES = [torch.float16, torch.bfloat16]
 FLOATS = [torch.float32, *HALVES]
@@ -95,10 +98,6 @@ class Rule(NamedTuple):
         return self.optimizer(parameters, **{"lr": 0.05, **self.options})
 
     @property
-    def settings(self):
-        return self.torch_optimizer([torch.zeros(1)]).defaults
-
-    @property
     def state_keys(self):
         """In the order of the kernel's columns, with None for an absent one."""
         if self.optimizer is torch.optim.SGD:
@@ -112,21 +111,37 @@ class Rule(NamedTuple):
         return [grad, weight, master, *state, steps]
 
     def step(self, rows, factor=1.0, skip=0.0, lr_on_device=False, stochastic=False):
-        def scalar(value):
-            return torch.tensor(value, dtype=torch.float32, device=rows[0][0].device)
+        """Rows of one kind go in one call."""
+        optimizer, device = self.torch_optimizer([torch.zeros(1)]), rows[0][0].device
+        rule = rule_for(optimizer)
+        settings = rule.settings(optimizer.defaults)
+        if lr_on_device:
+            lr = torch.tensor(settings.lr, dtype=torch.float32, device=device)
+            settings = settings._replace(lr=lr)
+        verdict = torch.tensor([factor, skip], dtype=widest_dtype(device), device=device)
+        kinds = {}
+        for grad, weight, master, *state, steps in rows:
+            spread = [grad, weight, master, *(x for each in state for x in (each, None)), steps]
+            kinds.setdefault(formats_of(weight, master, state, stochastic), []).append(spread)
+        for (weight, *moments), alike in kinds.items():
+            columns = [list(column) for column in zip(*alike, strict=True)]
+            args = UpdateArgs(verdict, [settings])
+            dispatch.run(Update(rule, weight, tuple(moments)), columns, args)
 
-        s = self.settings
-        lr = (scalar(s["lr"]), math.nan) if lr_on_device else (None, s["lr"])
-        update = abi.UpdateArgs(
-            scalar(factor), scalar(skip), *lr, s["weight_decay"], s["maximize"], stochastic
-        )
-        if self.optimizer is torch.optim.SGD:
-            kernel = abi.SGD
-            args = abi.SgdArgs(update, s["momentum"], s["dampening"], s["nesterov"])
-        else:
-            kernel = abi.ADAM
-            args = abi.AdamArgs(update, *s["betas"], s["eps"], s["decoupled_weight_decay"])
-        dispatch.run(kernel, [list(column) for column in zip(*rows, strict=True)], args)
+
+def formats_of(weight, master, state, stochastic):
+    option = stochastic and "stochastic"
+    if master is not None:
+        option = "split" if master.dtype == torch.int16 else "fp32"
+    dtype = (
+        weight.dtype
+        if torch.is_tensor(weight)
+        and weight.itemsize > 1
+        and (weight.is_floating_point() or weight.is_complex())
+        else torch.float32
+    )
+    moments = [formats.for_moments(x.dtype, x.dtype) for x in state if x is not None]
+    return formats.for_weight(option, dtype), *moments
 
 
 def cloned(row):

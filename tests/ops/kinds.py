@@ -94,6 +94,10 @@ READ_ONLY = {
     "expanded": (lambda x: x[0].expand(x.shape), "share memory"),
     "windows": (lambda x: x.as_strided(x.shape, (1, 1)), "share memory"),
     "constant zero": (lambda x: torch._efficientzerotensor(x.shape, device=x.device), "zero"),
+    "view of a constant zero": (
+        lambda x: torch._efficientzerotensor((2, *x.shape), device=x.device)[1],
+        "zero",
+    ),
 }
 
 REFUSED = {

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from amp_kit import ops
-from amp_kit.ops import abi, backend, cpu, reference
+from amp_kit.ops import backend, cpu, reference
+from amp_kit.ops.kernels.norm import NORM, NormArgs
 
 from .helpers import FLOATS, assert_same_rows, noise
 from .test_updates import FULL_ADAM, FULL_SGD, RULES, new_row
@@ -123,12 +124,12 @@ def test_a_new_process_without_the_extension_warns_once_or_raises_if_native_is_f
 @needs_extension
 @pytest.mark.parametrize(
     "change",
-    [{0: "sse9"}, {1: "lion"}, {2: bytes(31)}, {3: bytes(8)}],
-    ids=["isa", "kernel", "rows", "args"],
+    [{0: "sse9"}, {1: "lion"}, {3: bytes(31)}, {4: bytes(8)}, {5: bytes(8)}],
+    ids=["isa", "kernel", "rows", "addresses", "args"],
 )
 def test_the_extension_refuses_a_launch_from_another_version(change):
-    args = abi.NORM.pack(abi.NormArgs(torch.empty(1, dtype=torch.float64), 2))
-    launch = dict(enumerate(["portable", "norm", b"", args, 1]))
+    args = NORM.pack(NormArgs(torch.empty(1, dtype=torch.float64), 2))
+    launch = dict(enumerate(["portable", "norm", 1, b"", b"", args, 1]))
     cpu.extension.launch(*launch.values())
     with pytest.raises(RuntimeError, match="reinstall"):
         cpu.extension.launch(*(launch | change).values())

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from amp_kit import ops
-from amp_kit.ops import abi, backend, dispatch
+from amp_kit.ops import backend
 from amp_kit.ops.multi_tensor import norms
 
-from .helpers import CHUNK, assert_same_rows, noise
+from .helpers import CHUNK, Rule, assert_same_rows, noise
 from .test_updates import FULL_ADAM, FULL_SGD, new_row
 
 
@@ -69,9 +69,7 @@ def test_over_2_31_elements(device, set_threads):
     x = torch.from_numpy(np.empty(size, np.int16)).view(torch.bfloat16).to(device).fill_(1)
     x[-1] = 1024
     assert ops.multi_tensor_unscale_([x], 2) == 0
-    one, zero = torch.tensor([1.0, 0.0], device=device)
-    args = abi.SgdArgs(abi.UpdateArgs(one, zero, None, 0.5, 0, False), 0, 0, False)
-    dispatch.run(abi.SGD, [[x], [x], [None], [None], [None]], args)  # its own gradient: halves it
+    Rule(torch.optim.SGD, {"lr": 0.5}).step([[x, x, None, None, None]])  # its own gradient
     assert norms([x], 1.0).item() == (size - 1 + 1024) / 4
     x[-1] = math.inf
     assert ops.multi_tensor_norm([x]) == math.inf

@@ -3,28 +3,25 @@
 import threading
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
 from amp_kit.ops import abi
 from amp_kit.ops.cuda.compiler import load_or_compile
 from amp_kit.ops.cuda.driver import Driver
-from amp_kit.ops.cuda.program import THREADS, Program, block_ends
+from amp_kit.ops.cuda.program import THREADS, Layout, Program
 from amp_kit.ops.cuda.self_check import self_check
+from amp_kit.ops.table import Table
 
 
 class _Loaded(NamedTuple):
-    program: Program
-    spans: Any
-    finish: Any
+    run: Any
+    upload: Any
 
 
-class _Progress(NamedTuple):
-    """The indices of the rows that each launch has taken, so that none is ever applied twice."""
-
-    spans: list[int]
-    finish: list[int]
+class _OnDevice(NamedTuple):
+    layout: Layout
+    memory: Tensor  # once freed, it is reused only by later work on the same stream
 
 
 class CudaBackend:
@@ -42,69 +39,51 @@ class CudaBackend:
     def _stream(self) -> int:
         return int(torch.cuda.current_stream(self._device).cuda_stream)
 
-    def _capturing(self) -> bool:
+    def is_capturing(self) -> bool:
         with torch.cuda.device(self._device):
             return torch.cuda.is_current_stream_capturing()
 
-    def launch(self, kernel: abi.Kernel, rows: bytes, args: abi.Args) -> None:
-        table = abi.as_table(kernel, rows)
-        formats = table[:, abi.ROW_FORMATS]
-        kinds = sorted(set(formats.tolist()))
-        if any((kernel.name, kind) not in self._loaded for kind in kinds) and self._capturing():
+    def launch(self, table: Table, formats: int, addresses: bytes, args: Any) -> None:
+        key = table.kernel.name, formats
+        if key not in self._loaded and self.is_capturing():
             raise RuntimeError(
                 "amp_kit must compile and check a kernel, which it cannot do while a CUDA graph is "
                 "being captured. Run the same step once before the capture."
             )
-        done = _Progress([], [])
+        done = False
         try:
-            # All are loaded before any is launched, so that a failure to load changes nothing.
-            work = [(self._load(kernel, kind), table[formats == kind]) for kind in kinds]
-            for loaded, alike in work:
-                self._run(loaded, alike, args, done)
+            if key not in self._loaded:  # the usual case must not wait for another thread's compile
+                with self._loading:
+                    if key not in self._loaded:
+                        self._loaded[key] = self._load_and_check(Program(table.kernel, formats))
+            with self._driver.current():
+                self._run(self._loaded[key], table, addresses, args)
+                done = True
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, OSError) as error:
-            untouched = sorted(set(table[:, abi.INDEX].tolist()).difference(done.spans))
-            leftovers = abi.Leftovers(untouched, done.spans[len(done.finish) :])
-            raise abi.NotLaunched(str(error), leftovers) from error
-
-    def _load(self, kernel: abi.Kernel, formats: int) -> _Loaded:
-        key = kernel.name, formats
-        if key not in self._loaded:  # the usual case must not wait for another thread's compile
-            with self._loading:
-                if key not in self._loaded:
-                    self._loaded[key] = self._load_and_check(Program(kernel, formats))
-        return self._loaded[key]
+            raise abi.LaunchFailed(str(error), done=done) from error
 
     def _load_and_check(self, program: Program) -> _Loaded:
         image = load_or_compile(program, self._driver.architecture)
-        names = [f"{program.name}_{part}" for part in ("spans", "finish")]
-        loaded = _Loaded(program, *self._driver.load(image, names))
+        names = [f"{program.name}_{part}" for part in _Loaded._fields]
+        loaded = _Loaded(*self._driver.load(image, names))
 
-        def try_out(rows: bytes, args: abi.Args) -> None:
-            self._run(loaded, abi.as_table(program.kernel, rows), args, _Progress([], []))
+        def try_out(table: Table, args: Any) -> None:
+            with self._driver.current():
+                self._run(loaded, table, table.first_addresses(), args)
 
         self_check(program, self._device, try_out)
         return loaded
 
-    def _run(
-        self, loaded: _Loaded, table: NDArray[np.int64], args: abi.Args, done: _Progress
-    ) -> None:
-        program, stream = loaded.program, self._stream()
-        packed = program.kernel.pack(args)
-        # The allocator reuses this only for later work on the same stream, as do the batches.
-        parts = None
-        if program.kernel.result:
-            parts = torch.empty(
-                int(block_ends(table)[-1]), dtype=torch.float64, device=self._device
-            )
-        with self._driver.current():
-            for start in range(0, len(table), program.capacity):
-                rows = table[start : start + program.capacity]
-                ends, indices = block_ends(rows), rows[:, abi.INDEX].tolist()
-                batch = program.pack(packed, 0 if parts is None else parts.data_ptr(), ends, rows)
-                if ends[-1]:
-                    self._driver.launch(loaded.spans, int(ends[-1]), THREADS, stream, batch)
-                done.spans.extend(indices)
-                self._driver.launch(loaded.finish, len(rows), THREADS, stream, batch)
-                done.finish.extend(indices)
+    def _run(self, loaded: _Loaded, table: Table, addresses: bytes, args: Any) -> None:
+        stream = self._stream()
+        if self not in table.prepared:
+            layout = Layout(table.rows)
+            memory = torch.empty(layout.length, dtype=torch.int64, device=self._device)
+            for piece in layout.uploads(memory.data_ptr()):
+                self._driver.launch(loaded.upload, 1, THREADS, stream, piece)
+            table.prepared[self] = _OnDevice(layout, memory)
+        layout, memory = table.prepared[self]
+        work = layout.work(memory.data_ptr(), table.kernel.pack(args), addresses)
+        self._driver.launch(loaded.run, layout.blocks, THREADS, stream, work)

@@ -1,28 +1,53 @@
 """The programs that training usually needs. Any other combination is compiled when it is met."""
 
+import torch
+
+from amp_kit import formats
 from amp_kit.ops import abi
-from amp_kit.ops.abi import ABSENT, BF16, COUNTER, FP16, FP32, REMAINDER
 from amp_kit.ops.cuda.program import Program
+from amp_kit.ops.kernels.axpby import AXPBY
+from amp_kit.ops.kernels.judge import JUDGE
+from amp_kit.ops.kernels.norm import NORM
+from amp_kit.ops.kernels.stand_ins import WRITE_BACK, Fill
+from amp_kit.ops.kernels.update import Update
+from amp_kit.rules import RULES, Rule
+
+_FP32 = torch.float32
 
 
-def program_for(kernel: abi.Kernel, *formats: int) -> Program:
-    return Program(kernel, sum(code << abi.FORMAT_BITS * c for c, code in enumerate(formats)))
+def program_for(kernel: abi.Kernel, *dtypes: torch.dtype | None) -> Program:
+    """Given the dtypes of the columns that hold plain tensors."""
+    codes = [abi.code_at(c, abi.PLAIN_CODES[dtype]) for c, dtype in enumerate(dtypes) if dtype]
+    return Program(kernel, sum(codes) | (kernel.codes or 0))
 
 
-def _programs(weight: int, master: int) -> tuple[Program, ...]:
-    return (
-        program_for(abi.NORM, weight),
-        program_for(abi.AXPBY, weight, ABSENT, FP32),
-        program_for(abi.AXPBY, weight, weight, weight),
-        program_for(abi.ADAM, weight, weight, master, FP32, FP32, ABSENT, COUNTER),
-        program_for(abi.SGD, weight, weight, master, FP32, ABSENT),
-    )
+def update_program(
+    rule: Rule, dtype: torch.dtype, masters: str = "fp32", state_dtype: torch.dtype = _FP32
+) -> Program:
+    moments = (formats.for_moments(state_dtype, dtype),) * min(len(rule.moments), 2)
+    return program_for(Update(rule, formats.for_weight(masters, dtype), moments), dtype)
+
+
+def _programs(dtype: torch.dtype) -> list[Program]:
+    fill = Fill(formats.for_weight("fp32", dtype))
+    own_step = [program_for(fill, dtype)]
+    if dtype != _FP32:
+        own_step = [
+            program_for(fill, dtype, None, None, _FP32, _FP32),
+            program_for(WRITE_BACK, dtype, _FP32),
+        ]
+    return [
+        program_for(NORM, dtype),
+        program_for(AXPBY, dtype, None, _FP32),
+        program_for(AXPBY, dtype, dtype, dtype),
+        *(update_program(rule, dtype) for rule in RULES),
+        *own_step,
+    ]
 
 
 USUAL_PROGRAMS = (
-    *_programs(BF16, FP32),
-    *_programs(FP16, FP32),
-    *_programs(FP32, ABSENT),
-    program_for(abi.ADAM, BF16, BF16, REMAINDER, FP32, FP32, ABSENT, COUNTER),
-    program_for(abi.ADAM, BF16, BF16, ABSENT, BF16, BF16, ABSENT, COUNTER),
+    program_for(JUDGE),
+    *(program for dtype in abi.PLAIN_CODES for program in _programs(dtype)),
+    update_program(RULES[0], torch.bfloat16, "split"),
+    update_program(RULES[0], torch.bfloat16, "stochastic", torch.bfloat16),
 )

@@ -1,19 +1,22 @@
-"""One kernel for one combination of formats: its source, its macros and its parameter."""
+"""One kernel for one combination of formats: its source, its macros and its parameters."""
 
 import functools
+import itertools
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from amp_kit.ops import abi
 
 THREADS = 256
 CHUNK = 16384  # elements for each block
-_PARAMETER_LIMIT = 4096
 _MAIN = "kernels.cu"
+_FOLDERS = ("", "formats", "rules", "ops")
+_UPLOAD = struct.Struct(f"=Qq{8 * abi.CAPACITY}s")
+_WORK = struct.Struct(f"=q4Q{8 * abi.CAPACITY}s")  # after the kernel's own arguments
 
 
 @functools.cache
@@ -25,7 +28,8 @@ def sources() -> tuple[bytes, dict[str, bytes]]:
     if not main.exists():  # a checkout
         headers = here.parents[2] / "kernels"
         main = headers / "cuda" / _MAIN
-    return main.read_bytes(), {path.name: path.read_bytes() for path in sorted(headers.glob("*.h"))}
+    paths = [path for folder in _FOLDERS for path in sorted((headers / folder).glob("*.h"))]
+    return main.read_bytes(), {p.relative_to(headers).as_posix(): p.read_bytes() for p in paths}
 
 
 @dataclass(frozen=True)
@@ -37,41 +41,39 @@ class Program:
     def name(self) -> str:
         return f"amp_kit_{self.kernel.name}_{self.formats:x}"
 
-    @functools.cached_property
-    def capacity(self) -> int:
-        """Rows for each launch."""
-        fixed = struct.calcsize(self.kernel.layout) + 3 * 8
-        return (_PARAMETER_LIMIT - fixed) // (8 * (1 + self._row_fields))
-
-    @property
-    def _row_fields(self) -> int:
-        return abi.ROW_HEADER + len(self.kernel.accepts)
-
     def macros(self) -> dict[str, object]:
-        no_args = bytes(struct.calcsize(self.kernel.layout))
-        no_rows = np.empty((0, self._row_fields), np.int64)
+        apart = [mask & abi.APART == abi.APART for mask in self.kernel.accepts]
         return {
-            "AMP_KERNEL": self.kernel.name.title(),
+            "AMP_KERNEL": self.kernel.struct,
             "AMP_FORMATS": f"{self.formats}LL",
-            "AMP_SPANS": f"{self.name}_spans",
-            "AMP_FINISH": f"{self.name}_finish",
+            "AMP_APART": sum(flag << column for column, flag in enumerate(apart)),
+            "AMP_RUN": f"{self.name}_run",
+            "AMP_UPLOAD": f"{self.name}_upload",
             "AMP_THREADS": THREADS,
             "AMP_CHUNK": CHUNK,
-            "AMP_CAPACITY": self.capacity,
-            "AMP_BATCH_BYTES": len(self.pack(no_args, 0, block_ends(no_rows), no_rows)),
+            "AMP_CAPACITY": abi.CAPACITY,
+            "AMP_WORK_BYTES": struct.calcsize(self.kernel.layout) + _WORK.size,
         }
 
-    def pack(
-        self, args: bytes, parts: int, ends: NDArray[np.int64], rows: NDArray[np.int64]
-    ) -> bytes:
-        """The `Batch` of kernels.cu."""
-        first_row = 3 + self.capacity
-        fields = np.zeros(first_row + self.capacity * self._row_fields, np.int64)
-        fields[:2] = parts, len(rows)
-        fields[3 : 3 + len(ends)] = ends  # after first_block[0], which is 0
-        fields[first_row : first_row + rows.size] = rows.ravel()
-        return args + fields.tobytes()
 
+class Layout:
+    """A table in device memory: its rows, block map and counts of finished blocks, then parts."""
 
-def block_ends(rows: NDArray[np.int64]) -> NDArray[np.int64]:
-    return ((rows[:, abi.SIZE] + CHUNK - 1) // CHUNK).cumsum()
+    def __init__(self, rows: abi.Rows) -> None:
+        blocks = np.maximum((rows[:, abi.SIZE] + CHUNK - 1) // CHUNK, 1)
+        sections = [rows.ravel(), np.concatenate([[0], blocks.cumsum()]), np.zeros_like(blocks)]
+        self._count, self._words = len(rows), np.concatenate(sections)
+        self._offsets = [0, *itertools.accumulate(section.nbytes for section in sections)]
+        self.blocks = int(blocks.sum())
+        self.length = len(self._words) + self.blocks  # in words of 8 bytes
+
+    def uploads(self, address: int) -> Iterator[bytes]:
+        """Each `Upload` of kernels.cu that it takes to put the table there."""
+        for start in range(0, len(self._words), abi.CAPACITY):
+            piece = self._words[start : start + abi.CAPACITY]
+            yield _UPLOAD.pack(address + 8 * start, len(piece), piece.tobytes())
+
+    def work(self, address: int, args: bytes, addresses: bytes) -> bytes:
+        """The `Work` of kernels.cu."""
+        sections = [address + offset for offset in self._offsets]
+        return args + _WORK.pack(self._count, *sections, addresses)

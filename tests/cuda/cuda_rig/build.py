@@ -4,10 +4,8 @@ import hashlib
 import os
 import platform
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from amp_kit.ops import abi
 from amp_kit.ops.cuda.program import Program
 
 ROOT = Path(__file__).parents[3]
@@ -18,7 +16,7 @@ SHARED = ("-shared", "-fPIC")
 
 def gxx(sources, flags, kernels=KERNELS):
     command = ["g++", "-std=c++17", *flags, *(str(EMULATION / name) for name in sources)]
-    inputs = sorted([*EMULATION.iterdir(), *kernels.glob("*.h"), *kernels.glob("cuda/*")])
+    inputs = sorted([*EMULATION.iterdir(), *kernels.rglob("*.h"), *kernels.glob("cuda/*")])
     version = subprocess.check_output(["g++", "--version"])
     key = repr([command, version, platform.machine(), *(path.read_bytes() for path in inputs)])
     target = ROOT / "build" / "cuda-tests" / hashlib.sha256(key.encode()).hexdigest()[:24]
@@ -32,14 +30,8 @@ def gxx(sources, flags, kernels=KERNELS):
 
 def emulation_of(kernel, sources, flags, kernels=KERNELS):
     """One build serves every combination of formats. All other macros are the launcher's own."""
-    macros = Program(kernel, 0).macros() | {"AMP_FORMATS": "row.formats"}
+    macros = Program(kernel, 0).macros() | {"AMP_FORMATS": "emulation::formats"}
     defines = [f"-D{name}={value}" for name, value in macros.items()]
     # A CUDA compiler lets a uint4 alias anything, and the launcher forbids fused multiply-add.
     like_cuda = ["-fno-strict-aliasing", "-ffp-contract=off"]
     return gxx(["kernel.cpp", *sources], [*flags, *like_cuda, "-pthread", *defines], kernels)
-
-
-def for_each_kernel(build):
-    with ThreadPoolExecutor(2) as pool:
-        built = pool.map(build, abi.KERNELS)
-        return {kernel.name: result for kernel, result in zip(abi.KERNELS, built, strict=True)}

@@ -8,7 +8,7 @@ import subprocess
 from typing import NamedTuple
 
 _SIZED = 4  # the one form of attribute that has a payload
-_MAX_THREADS, _PARAMETER = 0x05, 0x17
+_MAX_THREADS, _PARAMETER, _LARGE_PARAMETER = 0x05, 0x17, 0x45
 
 
 class Signature(NamedTuple):
@@ -52,6 +52,9 @@ def _signature(attributes):
         if kind == _PARAMETER:
             ordinal, offset, packed = struct.unpack_from("HHI", attributes, 8)
             parameters[ordinal] = offset, packed >> 18
+        elif kind == _LARGE_PARAMETER:
+            ordinal, offset, packed = struct.unpack_from("HHI", attributes, 8)
+            parameters[ordinal] = offset, packed & 0xFFFF
         elif kind == _MAX_THREADS:
             (max_threads,) = struct.unpack_from("I", attributes, 4)
         attributes = attributes[4 + (length if form == _SIZED else 0) :]
@@ -68,5 +71,5 @@ def loops(listing):
     """The text from each label to each later branch back to it."""
     labels = {match[1]: match.end() for match in re.finditer(r"^(\.L_\w+):", listing, re.M)}
     for branch in re.finditer(r"\bBRA\b.*`\((\.L_\w+)\)", listing):
-        if labels[branch[1]] < branch.start():
+        if labels.get(branch[1], len(listing)) < branch.start():
             yield listing[labels[branch[1]] : branch.start()]

@@ -9,30 +9,33 @@ from unittest import mock
 import torch
 
 from amp_kit.ops.cuda import backend as cuda_backend
+from amp_kit.ops.cuda.catalog import USUAL_PROGRAMS
 
 from . import build
 
+KERNELS = {program.kernel.name: program.kernel for program in USUAL_PROGRAMS}
+
 
 @functools.cache
-def _libraries():
+def _library(name):
     # Without unique symbols, or the libraries would share the statics of device.h.
     flags = ["-O1", "-fno-gnu-unique", *build.SHARED]
-    paths = build.for_each_kernel(lambda kernel: build.emulation_of(kernel, ["fibers.cpp"], flags))
-    return {name: ctypes.CDLL(str(path)) for name, path in paths.items()}
+    return ctypes.CDLL(str(build.emulation_of(KERNELS[name], ["fibers.cpp"], flags)))
 
 
 def parse_name(function):
-    """The kernel's name, and whether the function is its finish."""
-    *_, kernel, _, part = function.split("_")
-    return kernel, part == "finish"
+    """The kernel's name, its formats, and whether the function is its upload."""
+    kernel, formats, part = function.removeprefix("amp_kit_").rsplit("_", 2)
+    return kernel, int(formats, 16), part == "upload"
 
 
 def emulate(function, blocks, threads, value):
     """False if the launch does not fit the kernel."""
-    kernel, finish = parse_name(function)
-    call = _libraries()[kernel].emulate
+    kernel, formats, is_upload = parse_name(function)
+    call = _library(kernel).emulate
     call.restype = ctypes.c_bool
-    return call(finish, blocks, threads, value, ctypes.c_size_t(len(value)))
+    formats, size = ctypes.c_longlong(formats), ctypes.c_size_t(len(value))
+    return call(is_upload, formats, blocks, threads, value, size)
 
 
 class HostBackend(cuda_backend.CudaBackend):
@@ -48,7 +51,7 @@ class HostBackend(cuda_backend.CudaBackend):
     def _stream(self):
         return self.stream
 
-    def _capturing(self):
+    def is_capturing(self):
         return self.capturing
 
 

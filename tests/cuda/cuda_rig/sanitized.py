@@ -8,17 +8,14 @@ import struct
 import subprocess
 import tempfile
 
-import numpy as np
-from torch import Tensor
-
 from amp_kit.ops import abi
 
 from . import build
-from .on_host import EmulatedCuda, parse_name
+from .memory import buffers_of
+from .on_host import KERNELS, EmulatedCuda, parse_name
 
 SANITIZERS = {"asan": "address,undefined", "tsan": "thread"}
 _OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1:atexit_sleep_ms=0"}
-_ITEM_BYTES = {abi.FP32: 4, abi.FP16: 2, abi.BF16: 2, abi.REMAINDER: 2}
 
 
 class SanitizerReport(Exception):
@@ -55,30 +52,34 @@ class SanitizedCuda(EmulatedCuda):
             runner.communicate()
         self._log.close()
 
-    def _run(self, loaded, table, args, done):
-        kernel = loaded.program.kernel
-        if kernel.name not in self._runners:
-            self._runners[kernel.name] = subprocess.Popen(
-                [*_fixed_addresses(), self._build(kernel)],
+    def _runner(self, name):
+        if name not in self._runners:
+            self._runners[name] = subprocess.Popen(
+                [*_fixed_addresses(), self._build(KERNELS[name])],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
                 env=os.environ | _OPTIONS,
             )
-        self._buffers, self._kernel = {}, kernel
-        for address, size in [*_in_rows(table), *_in_args(args)]:
-            self._buffers[address] = max(size, self._buffers.get(address, 0))
-        super()._run(loaded, table, args, done)
+        return self._runners[name]
+
+    def _run(self, loaded, table, addresses, args):
+        self._buffers = buffers_of(table, parse_name(loaded.run)[1], addresses, args)
+        super()._run(loaded, table, addresses, args)
 
     def _launch(self, function, blocks, threads, stream, value):
-        name, finish = parse_name(function)
-        words = np.frombuffer(value, np.int64).tolist()
-        parts, count, *first_block = words[struct.calcsize(self._kernel.layout) // 8 :]
-        sizes = self._buffers | {parts: 8 * first_block[count]}
-        buffers = {at: ctypes.string_at(at, sizes[at]) for at in words if at and at in sizes}
-        runner = self._runners[name]
-        runner.stdin.write(struct.pack("5q", finish, blocks, threads, len(words), len(buffers)))
-        runner.stdin.write(value)
+        name, formats, is_upload = parse_name(function)
+        if is_upload:
+            rows, (target, count) = 0, struct.unpack_from("2q", value)
+            sizes = {target: 8 * count}
+        else:
+            kernel = KERNELS[name]
+            count, rows, *rest = struct.unpack_from("5q", value, struct.calcsize(kernel.layout))
+            words = count * (abi.ROW_HEADER + len(kernel.accepts)), count + 1, count, blocks
+            sizes = self._buffers | {a: 8 * n for a, n in zip([rows, *rest], words, strict=True)}
+        buffers = {address: ctypes.string_at(address, size) for address, size in sizes.items()}
+        runner, shape = self._runner(name), (blocks, threads, len(value) // 8, len(buffers))
+        runner.stdin.write(struct.pack("7q", is_upload, formats, *shape, rows) + value)
         for address, contents in buffers.items():
             runner.stdin.write(struct.pack("2q", address, len(contents)) + contents)
         runner.stdin.flush()
@@ -90,16 +91,3 @@ class SanitizedCuda(EmulatedCuda):
                 raise SanitizerReport(self._log.read().decode(errors="replace"))
             if after != before:
                 ctypes.memmove(address, after, len(after))
-
-
-def _in_rows(table):
-    for size, formats, _, *addresses in table.tolist():
-        for column, address in enumerate(addresses):
-            if code := formats >> abi.FORMAT_BITS * column & 15:
-                yield address, 4 if code == abi.COUNTER else size * _ITEM_BYTES[code]
-
-
-def _in_args(args):
-    for value in getattr(args, "update", args):
-        if isinstance(value, Tensor):
-            yield value.data_ptr(), value.nbytes

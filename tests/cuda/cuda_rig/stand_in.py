@@ -162,7 +162,7 @@ class StandIn:
         parameter = b""
         for index, (offset, size) in enumerate(function.signature.parameters):
             parameter = parameter.ljust(offset, b"\0") + ctypes.string_at(pointers[index], size)
-        _require(len(parameter) <= 4096, INVALID_VALUE)
+        _require(len(parameter) <= 32764, INVALID_VALUE)
         self.launches.append(Launch(function, blocks, threads, stream or 0, parameter))
         self.run(self.launches[-1])
 

@@ -10,8 +10,9 @@ import amp_kit
 
 ADAMW = partial(torch.optim.AdamW, lr=0.01, weight_decay=0.1)
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.2)
-# Several blocks, a tail alone, nothing, and more tensors than one launch of an update takes.
-SIZES = (40_003, 5, 0, *[24] * 60)
+RMSPROP = partial(torch.optim.RMSprop, lr=0.01, eps=0.1)  # it takes its own step
+# Several blocks, a tail alone, nothing, and many small tensors.
+SIZES = (40_003, 5, 0, *[24] * 20)
 
 
 class Pair:
@@ -43,10 +44,13 @@ class Pair:
             nn.utils.clip_grad_norm_([p for p in self.twin if p.numel()], 50.0)
             self.twin_optimizer.step()
 
-    def step(self):
+    def backward(self):
         self.optimizer.zero_grad()
         pairs = zip(self.model, self.slopes, strict=True)
         self.optimizer.backward(sum((p * slope).sum() for p, slope in pairs))
+
+    def step(self):
+        self.backward()
         self.optimizer.step()
 
     def train(self, overflows=(False, True, False, False), step=None):

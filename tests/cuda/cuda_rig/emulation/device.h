@@ -11,6 +11,7 @@ void wait_for_block();
 
 constexpr unsigned kThreads = AMP_THREADS, kWarp = 32;
 inline unsigned block_index;
+inline long long formats;  // a constant in each real program
 
 struct Index {
   unsigned x;
@@ -29,6 +30,15 @@ struct alignas(16) uint4 {
 };
 
 inline void __syncthreads() { emulation::wait_for_block(); }
+
+// Blocks run one after another, so nothing here needs ordering.
+inline void __threadfence() {}
+
+inline unsigned atomicInc(unsigned* address, unsigned last) {
+  const unsigned old = *address;
+  *address = old >= last ? 0 : old + 1;
+  return old;
+}
 
 inline double __shfl_down_sync(unsigned, double value, unsigned distance) {
   using namespace emulation;

@@ -1,0 +1,217 @@
+"""`convert`: from options to a recipe, and from that to converted models and optimizers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from amp_kit import _checks
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.model.conversion import convert_criterion, convert_forwards, stage_policies, unwrap
+from amp_kit.model.hardware import default_dtype, widens
+from amp_kit.model.islands import Island, find_islands
+from amp_kit.model.weights import cast_weights, plan_casts
+from amp_kit.ops.backend import choose
+from amp_kit.parallel import wrappers
+from amp_kit.parallel.groups import ParallelGroups
+from amp_kit.policy import (
+    CONVERTED,
+    LossScaleOption,
+    Policy,
+    find_policy,
+    parse_dtype,
+    parse_state_dtype,
+)
+from amp_kit.recipe import Recipe
+from amp_kit.step import ddp
+from amp_kit.step.conversion import Conversion, find_homes
+from amp_kit.step.fused_step import check_servable
+from amp_kit.step.model_state import follow_state
+from amp_kit.step.optimizer import AMPOptimizer
+from amp_kit.step.plain_optimizers import watch_plain_optimizers
+from amp_kit.step.wrapper import check_wrappable
+
+_Models = TypeVar("_Models", bound=nn.Module | Sequence[nn.Module])
+
+
+@overload
+def convert(
+    model: _Models, optimizer: Optimizer, criterion: Any = None, mode: str = ..., **options: Any
+) -> tuple[_Models, AMPOptimizer, Any]: ...
+
+
+@overload
+def convert(
+    model: _Models,
+    optimizer: Sequence[Optimizer],
+    criterion: Any = None,
+    mode: str = ...,
+    **options: Any,
+) -> tuple[_Models, list[AMPOptimizer], Any]: ...
+
+
+@_checks.explains_keywords  # type: ignore[misc]
+def convert(
+    model: _Models,
+    optimizer: Optimizer | Sequence[Optimizer],
+    criterion: Callable[..., Any] | None = None,
+    mode: str = "naive",
+    *,
+    dtype: torch.dtype | str | None = None,
+    loss_scale: LossScaleOption = None,
+    max_grad_norm: float | None = None,
+    keep_fp32: Island | Iterable[Island] = (),
+    cast_inputs: bool = True,
+    output_fp32: bool = True,
+    fp32_grads: bool = False,
+    master_weights: str | bool | None = None,
+    state_dtype: torch.dtype | str | None = None,
+    opt_level: str | None = None,
+    groups: ParallelGroups | None = None,
+    sync_buffers: bool = False,
+    max_skipped_steps: int | None = 50,
+) -> tuple[_Models, Any, Any]:
+    """Give models and their optimizers mixed precision. docs/api.md describes each option.
+
+    Models are changed in place, and only after every argument has been accepted.
+    """
+    policy = replace(
+        find_policy(mode, opt_level).with_masters(master_weights),
+        cast_inputs=_checks.flag("cast_inputs", cast_inputs),
+        outputs=torch.float32 if _checks.flag("output_fp32", output_fp32) else None,
+    )
+    if not as_list(optimizer):
+        raise ValueError("The list of optimizers is empty. Pass at least one.")
+    return apply_policy(
+        policy,
+        model,
+        optimizer,
+        criterion,
+        dtype=dtype,
+        loss_scale=loss_scale,
+        max_grad_norm=max_grad_norm,
+        keep_fp32=keep_fp32,
+        fp32_grads=fp32_grads,
+        state_dtype=state_dtype,
+        groups=groups,
+        sync_buffers=sync_buffers,
+        max_skipped_steps=max_skipped_steps,
+    )
+
+
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def apply_policy(
+    policy: Policy,
+    model: Any,
+    optimizer: Any,
+    criterion: Any = None,
+    *,
+    dtype: torch.dtype | str | None,
+    loss_scale: LossScaleOption = None,
+    max_grad_norm: float | None = None,
+    keep_fp32: Island | Iterable[Island] = (),
+    fp32_grads: bool = False,
+    state_dtype: torch.dtype | str | None = None,
+    groups: ParallelGroups | None = None,
+    sync_buffers: bool = False,
+    max_skipped_steps: int | None = 50,
+    kind: type[AMPOptimizer] = AMPOptimizer,
+) -> tuple[Any, Any, Any]:
+    """The one conversion, behind `convert` and behind other libraries' names for it."""
+    models, optimizers = [unwrap(each) for each in as_list(model)], as_list(optimizer)
+    _check_criterion(criterion)
+    if not models:
+        raise ValueError("The list of models is empty. Pass at least one.")
+    homes = find_homes(models)
+    device = next((p.device for p in homes), torch.device("cpu"))
+    half = default_dtype(device) if dtype is None else parse_dtype(dtype)
+    recipe = Recipe(
+        policy,
+        half,
+        policy.scaler(loss_scale, half),
+        max_grad_norm,
+        max_skipped_steps,
+        groups,
+        sync_buffers,
+        fp32_grads,
+        parse_state_dtype(state_dtype),
+    )
+    known = {*homes, *_parameters(criterion)}
+    trained = _trained(optimizers, known, recipe.scales_loss)
+    islands = find_islands(models, keep_fp32, half)
+    plan = plan_casts(models, islands, policy, half)
+    wrappers.check_wrappers(as_list(model), plan, ddp.BeforeForward)
+    dtypes = {plan.get(p, p.dtype) for p in trained if p.requires_grad}
+    for inner in optimizers:
+        wrappers.check_optimizer(inner, any(plan.get(p, p.dtype) in HALF_DTYPES for p in trained))
+        check_servable(inner, recipe, {half, *dtypes})
+    if fp32_grads and not dtypes.isdisjoint(HALF_DTYPES):
+        ddp.check_summable(as_list(model))
+    wrappers.check_sharding(homes, trained, groups)
+    conversion = Conversion(recipe, by_convert=True)
+    conversion.shards.survey(homes)
+    choose(device), widens(device, half)  # these refuse bad environment variables
+
+    # Nothing has changed so far, and nothing is refused from here on.
+    for p in (*known, *trained):
+        slot = conversion.take_over(p) if p in trained else conversion.slot(p)
+        slot.home = homes.get(p, slot.home)
+    for p, earlier in cast_weights(models, plan).items():
+        if p.requires_grad and p in trained and not conversion.slot(p).has_master:
+            conversion.slot(p).assign(earlier)
+    if fp32_grads:
+        for p in trained:
+            conversion.slot(p).sum.start()
+    wrappers.rebuild_ddp(as_list(model), plan)
+    for module in (m for each in as_list(model) for m in each.modules() if fp32_grads):
+        ddp.average_sums(module)
+    watch_plain_optimizers()
+    follow_state(models, conversion)
+    conversion.guards = convert_forwards(stage_policies(models, policy, groups), islands, half)
+    for each in models:
+        vars(each)[CONVERTED] = conversion
+    criterion = None if criterion is None else convert_criterion(criterion, policy, half)
+    wrapped = [kind._around(inner, conversion) for inner in optimizers]
+    return model, wrapped if isinstance(optimizer, (list, tuple)) else wrapped[0], criterion
+
+
+def _check_criterion(criterion: Any) -> None:
+    if isinstance(criterion, type) and issubclass(criterion, nn.Module):
+        raise TypeError(f"criterion is a class. Pass an instance: {criterion.__name__}().")
+    if criterion is not None and not callable(criterion):
+        raise TypeError(
+            f"criterion must be a loss module, a function or None, not {criterion!r}. "
+            "The arguments are (model, optimizer, criterion, mode)."
+        )
+
+
+def _parameters(criterion: Any) -> Iterable[Tensor]:
+    return criterion.parameters() if isinstance(criterion, nn.Module) else ()
+
+
+def _trained(optimizers: list[Any], known: set[Tensor], scaled: bool) -> set[Tensor]:
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise ValueError("An optimizer is in the list twice. List each once.")
+    trained: set[Tensor] = set()
+    for optimizer in optimizers:
+        check_wrappable(optimizer)
+        params = {p for group in optimizer.param_groups for p in group["params"]}
+        if params & trained and scaled:
+            raise ValueError(
+                "Two optimizers hold the same parameter, and each would unscale its gradient. "
+                "Give it to one of them, or train in bf16, which needs no loss scale."
+            )
+        trained |= params
+    # One of several may well train something beside the model, such as a temperature.
+    if optimizers and not trained & known:
+        raise ValueError(
+            "The optimizer holds none of this model's parameters. "
+            "Build it from model.parameters(), after any copy of the model is made."
+        )
+    return trained

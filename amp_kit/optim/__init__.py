@@ -1,1 +1,0 @@
-"""The optimizer: its step, master weights, update rules and checkpoints."""

@@ -1,0 +1,45 @@
+"""What every rule provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+Group = Mapping[str, Any]
+Tensors = list[Tensor] | tuple[Tensor, ...]
+
+
+class Rule(ABC):
+    """Named state, and the arithmetic on it in full precision. It knows nothing of formats."""
+
+    name: ClassVar[str]  # of its header and, with a capital letter, of its struct
+    optimizers: ClassVar[tuple[type, ...]]  # those whose step it replaces
+    moments: ClassVar[tuple[str, ...]]  # by their keys in the optimizer's state
+    example: ClassVar[Any]  # settings to check a newly compiled kernel with
+
+    @abstractmethod
+    def moments_in_use(self, group: Group) -> int:
+        """How many of `moments`, from the first on, this group needs."""
+
+    @abstractmethod
+    def counts_steps(self, group: Group) -> bool: ...
+
+    @abstractmethod
+    def settings(self, group: Group) -> Any:
+        """A named tuple of numbers, in the order of the header's `Setting`, with a `maximize`.
+
+        A rate may be a tensor on the device.
+        """
+
+    @abstractmethod
+    def apply(
+        self, s: Any, weights: Tensors, grads: Tensors, moments: list[Tensors], steps: Tensor
+    ) -> tuple[Tensors, list[Tensors]]:
+        """The new weights and moments. It may write to `grads` alone. `steps` include this one."""
+
+
+def rate(group: Group) -> Tensor | float:
+    """Reading one that is on a GPU would wait for it, and freeze it into a CUDA graph."""
+    lr = group["lr"]
+    return lr if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)

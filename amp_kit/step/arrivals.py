@@ -1,0 +1,59 @@
+"""Tells optimizers of the gradients that backward passes bring to a parameter."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+
+class Listener(Protocol):
+    def on_arriving(self) -> None: ...
+
+    def on_accumulated(self, p: Tensor) -> bool:
+        """Returns whether it wants to hear of the next one too."""
+
+
+class Arrivals:
+    """One hook serves all optimizers, so those that were dropped cost a backward pass nothing."""
+
+    def __init__(self) -> None:
+        self._listeners: dict[weakref.ref[Listener], None] = {}
+        self._hooks: dict[str, RemovableHandle | None] = {}
+
+    def listen(self, p: Tensor, listener: Listener, *, early: bool) -> None:
+        """With `early`, it also hears of a gradient before that is added."""
+        self._listeners[weakref.ref(listener)] = None
+        if "after" not in self._hooks:
+            register = Tensor.register_post_accumulate_grad_hook
+            self._hooks["after"] = add_hook(p, register, self._on_accumulated)
+        if early and "before" not in self._hooks:
+            self._hooks["before"] = add_hook(p, Tensor.register_hook, self._on_arriving)
+
+    def stop(self) -> None:
+        while self._hooks:
+            if (hook := self._hooks.popitem()[1]) is not None:
+                hook.remove()
+
+    def _on_arriving(self, _: Tensor) -> None:
+        for reference in tuple(self._listeners):
+            if (listener := reference()) is not None:
+                listener.on_arriving()
+
+    def _on_accumulated(self, p: Tensor) -> None:
+        for reference in tuple(self._listeners):
+            if (listener := reference()) is None or not listener.on_accumulated(p):
+                self._listeners.pop(reference, None)
+
+
+def add_hook(
+    p: Tensor, register: Callable[[Tensor, Any], RemovableHandle], hook: Callable[..., Any]
+) -> RemovableHandle | None:
+    """Also on a frozen parameter, which torch would refuse, since it may be unfrozen."""
+    if not p.is_leaf or not (p.is_floating_point() or p.is_complex()) or p.is_inference():
+        return None
+    trainable = p.requires_grad
+    handle = register(p.requires_grad_(True), hook)
+    p.requires_grad_(trainable)
+    return handle

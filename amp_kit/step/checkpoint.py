@@ -1,0 +1,210 @@
+"""The checkpoint: torch's own, with a master in each state and a header in each group."""
+
+import copy
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.formats.split import Split
+from amp_kit.parallel.hand_shards import HandShards
+from amp_kit.parallel.shards import local
+from amp_kit.scalers import ConstantGradScaler
+from amp_kit.step.contents import check_complete, check_values, copied
+from amp_kit.step.exchange import Exchange, Pairing
+from amp_kit.step.gradients import Gradients
+from amp_kit.step.header import HEADER, VERSION, Header, mark_groups, read_header, require
+from amp_kit.step.loss_scale import LossScale
+from amp_kit.step.skips import SkipCounter
+from amp_kit.step.slot import MASTER, Slot
+from amp_kit.step.stand_ins import new_stand_in
+
+
+@dataclass
+class Checkpointer:
+    optimizer: torch.optim.Optimizer
+    gradients: Gradients
+    shards: HandShards
+    exchange: Exchange
+    scale: LossScale
+    skips: SkipCounter
+
+    def take_up_earlier_load(self) -> None:
+        """Of a checkpoint that the optimizer loaded before it was converted."""
+        if (header := read_header(self.optimizer.param_groups)) is None:
+            return
+        for slot in itertools.chain(*self.gradients.slots()):
+            master = self.optimizer.state.get(slot.param, {}).pop(MASTER, None)
+            # It may have trained since, and left its masters behind.
+            if master is not None and _is_rounded(slot.value(), master):
+                self._load_master(slot, master)
+        self._resume(header)
+
+    def save(self) -> dict[str, Any]:
+        """It leaves the optimizer as it finds it, which may be in the middle of a step."""
+        saved = type(self.optimizer).state_dict(self.optimizer)
+        saved = self._with_states(saved, lambda _, value: value)  # copies, not the live ones
+        masters = states = 0
+        for key, slot in self._pairs(saved):
+            states += _has_state(saved["state"].get(key))
+            slot.follow_cast()
+            if slot.has_master:
+                saved["state"].setdefault(key, {})[MASTER] = self._master_to_save(slot)
+                masters += 1
+            elif key in saved["state"]:
+                saved["state"][key].pop(MASTER, None)  # left over, as after model.float()
+        saved = self._with_states(saved, self.shards.export)
+        scaler, pending = self.scale.scaler, self.scale.pending(self.gradients)
+        scale = type(scaler).__name__, scaler.state_dict(), pending
+        header = Header(VERSION, masters, *scale, self.skips.in_a_row, states)
+        for group in saved["param_groups"]:
+            group[HEADER] = copy.deepcopy(header.pack())
+        return saved
+
+    def _master_to_save(self, slot: Slot) -> Tensor:
+        """The live tensor where possible, as for the moments: a copy costs memory."""
+        value, master = slot.value(), slot.master
+        if master is None or not slot.has_whole_master or master.device != value.device:
+            return value
+        is_ahead = self.exchange.shown is not None  # of the weight, until the step ends
+        return master if is_ahead or local(master).equal(local(value)) else value
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        header = self._check(saved)
+        saved = self._with_states(saved, self.shards.restore)
+        pairs, states = self._pairs(saved), saved["state"]
+        for key, slot in pairs:
+            check_values(self.optimizer, key, slot.param, states.get(key, {}))
+        masters = {slot: states[key].pop(MASTER, None) for key, slot in pairs if key in states}
+        filled = {key: s for key, s in states.items() if not isinstance(s, dict) or s}
+        groups = [{**group, HEADER: None} for group in saved["param_groups"]]
+        slots = [slot for _, slot in pairs]
+        self._load_in_fp32({**saved, "state": copied(filled), "param_groups": groups}, slots)
+        mark_groups(self.optimizer)
+        for slot in slots:
+            if slot in masters:  # with no entries, a distributed checkpoint would take a dummy step
+                self.optimizer.state.setdefault(slot.param, {})
+                if masters[slot] is not None:
+                    self._load_master(slot, masters[slot])
+            elif header and header.masters and slot.has_master:
+                slot.assign(slot.param)  # it was frozen then, and had no low bits
+        self.skips.set(0)
+        if header:
+            self._resume(header)
+
+    def _load_in_fp32(self, saved: dict[str, Any], slots: list[Slot]) -> None:
+        """torch's loader rounds moments to the weight's dtype, so it must see fp32 weights."""
+        half = [slot for slot in slots if slot.param.dtype in HALF_DTYPES]
+
+        def load() -> None:
+            try:
+                self.exchange.show(Pairing(half, list(map(new_stand_in, half))))
+                type(self.optimizer).load_state_dict(self.optimizer, saved)
+            finally:
+                self.exchange.hide()
+
+        self.exchange.run(load)
+
+    def _load_master(self, slot: Slot, master: Tensor) -> None:
+        p = slot.param
+        slot.follow_cast()
+        master = master.detach().to(p.device, copy=True)
+        weight, precise = local(p.detach()), local(master).float()
+        # A model saved in another dtype arrives rounded twice. The master has the lost bits.
+        others = [dtype for dtype in HALF_DTYPES if dtype != p.dtype]
+        if any(_is_rounded(weight, precise, dtype) for dtype in others):
+            weight.copy_(precise)
+        slot.assign(master)
+        if local(slot.value()).equal(precise):  # or the model is yet to be loaded
+            slot.fit()
+        if slot.master is not None:
+            self.optimizer.state[p][MASTER] = slot.master
+
+    def _resume(self, header: Header) -> None:
+        self.skips.set(header.skipped_in_a_row)
+        if self._resumes_scale(header):
+            self.scale.scaler.load_state_dict(header.scaler)
+            self.scale.set_pending(self.gradients, header.pending)
+
+    def _resumes_scale(self, header: Header) -> bool:
+        # A constant scale is a setting of this run, not something learned by the last.
+        kind = type(self.scale.scaler)
+        return kind is not ConstantGradScaler and header.scaler_kind == kind.__name__
+
+    def _with_states(
+        self, saved: Mapping[str, Any], change: Callable[[Tensor, Any], Any]
+    ) -> dict[str, Any]:
+        """With a new dict for each weight's state. Other entries are the optimizer's own affair."""
+        states = dict(saved["state"])
+        for key, slot in self._pairs(saved):
+            if key in states:
+                states[key] = {name: change(slot.param, x) for name, x in states[key].items()}
+        return {**saved, "state": states}
+
+    def _pairs(self, saved: Mapping[str, Any]) -> list[tuple[Any, Slot]]:
+        groups = zip(saved["param_groups"], self.optimizer.param_groups, strict=True)
+        pairs = [pair for a, b in groups for pair in zip(a["params"], b["params"], strict=True)]
+        slot = self.gradients.conversion.slot
+        return [(key, slot(self.exchange.weight_for(p))) for key, p in pairs]
+
+    def _check(self, saved: Mapping[str, Any]) -> Header | None:
+        """Refuses a checkpoint that is incomplete, or has other groups."""
+        for part in ("state", "param_groups"):
+            if not isinstance(saved, Mapping) or part not in saved:
+                raise ValueError(
+                    f"The checkpoint has no {part!r}. Pass what optimizer.state_dict() returned."
+                )
+        groups, states = saved["param_groups"], saved["state"]
+        header = read_header(groups)
+        theirs = [len(group.get("params", ())) for group in groups]
+        ours = [len(group["params"]) for group in self.optimizer.param_groups]
+        if theirs != ours:
+            raise ValueError(
+                f"The checkpoint has groups of {theirs} parameters, and this optimizer of {ours}. "
+                "Build it with the same groups, those added during training included."
+            )
+        keys = [key for key, _ in self._pairs(saved)]
+        for key in keys:
+            if not isinstance(states.get(key, {}), Mapping):
+                raise ValueError(
+                    f"In the checkpoint, the state of parameter {key} is "
+                    f"{type(states[key]).__name__}, not a dict. Load a complete one."
+                )
+        for group in groups:
+            check_complete(self.optimizer, group, [states.get(key, {}) for key in group["params"]])
+        if header is None:
+            return None
+        # A distributed checkpoint has names for keys, and may be split anew between processes.
+        whole = all(isinstance(key, int) for key in keys)
+        if whole and sum(MASTER in states.get(key, {}) for key in keys) < header.masters:
+            raise ValueError("The checkpoint lacks some master weights. Load a complete one.")
+        if whole and sum(_has_state(states.get(key)) for key in keys) < header.states:
+            raise ValueError(
+                "The checkpoint lacks the state of some weights. Load a complete one. To start "
+                "a weight's state afresh, delete it from optimizer.state after loading."
+            )
+        if self._resumes_scale(header):
+            require(list(self.scale.scaler.state_dict()), header.scaler)
+            copy.deepcopy(self.scale.scaler).load_state_dict(header.scaler)
+        return header
+
+
+def _has_state(state: Mapping[str, Any] | None) -> bool:
+    return state is not None and bool(state.keys() - {MASTER})
+
+
+def _is_rounded(values: Tensor, master: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Whether `values` are what a model in `dtype`, or in either half dtype, saved for `master`."""
+    if dtype is None:
+        return any(_is_rounded(values, master, dtype) for dtype in HALF_DTYPES)
+    values, master = local(values), local(master).to(values.device)
+    if values.shape != master.shape:
+        return False
+    same = values == master.to(dtype).to(values.dtype)
+    if dtype == torch.bfloat16:  # split masters round ties the other way
+        same |= values == Split().encode(master)[0].to(values.dtype)
+    return bool(same.all())

@@ -1,0 +1,135 @@
+"""What an optimizer's state must hold. torch's loader checks neither keys nor shapes."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_kit import _torch
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.ops.multi_tensor import norms
+from amp_kit.parallel.shards import is_dtensor, local
+from amp_kit.step.slot import MASTER
+
+# For each class of torch.optim: the keys of every group, and of every state that is not empty.
+# Those that torch fills in for an old checkpoint are left out.
+_REQUIRED = {
+    "ASGD": ("lr lambd alpha t0 weight_decay", "step eta mu ax"),
+    "Adadelta": ("lr rho eps weight_decay", "step square_avg acc_delta"),
+    "Adafactor": ("lr beta2_decay eps d weight_decay", "step"),
+    "Adagrad": ("lr lr_decay eps weight_decay", "step sum"),
+    "Adam": ("lr betas eps weight_decay", "step exp_avg exp_avg_sq"),
+    "AdamW": ("lr betas eps weight_decay", "step exp_avg exp_avg_sq"),
+    "Adamax": ("lr betas eps weight_decay", "step exp_avg exp_inf"),
+    "LBFGS": ("lr max_iter max_eval history_size", "func_evals n_iter"),
+    "Muon": ("lr momentum ns_steps eps weight_decay", "momentum_buffer"),
+    "NAdam": ("lr betas eps weight_decay momentum_decay", "step mu_product exp_avg exp_avg_sq"),
+    "RAdam": ("lr betas eps weight_decay", "step exp_avg exp_avg_sq"),
+    "RMSprop": ("lr alpha eps weight_decay", "step square_avg"),
+    "Rprop": ("lr etas step_sizes", "step prev step_size"),
+    "SGD": ("lr momentum dampening weight_decay", "momentum_buffer"),
+    "SparseAdam": ("lr betas eps", "step exp_avg exp_avg_sq"),
+}
+_SHAPED_LIKE_THE_WEIGHT = {
+    *(MASTER, "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer"),
+    *("square_avg", "grad_avg", "acc_delta", "sum", "ax", "prev", "step_size", "variance"),
+}
+
+
+def is_torchs(optimizer: torch.optim.Optimizer) -> bool:
+    """Any other may factor, pack or round what it keeps."""
+    return getattr(torch.optim, type(optimizer).__name__, None) is type(optimizer)
+
+
+def copied(value: Any) -> Any:
+    """State that later steps, which write to its tensors in place, cannot change."""
+    if isinstance(value, Tensor):
+        return value.clone() if is_dtensor(value) else _torch.copy_of(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    return {key: copied(each) for key, each in value.items()} if type(value) is dict else value
+
+
+def cast_state(optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> None:
+    """State that was made for a half weight goes on in fp32, unless moments are to be narrower."""
+    any_half = is_torchs(optimizer)  # another optimizer may keep half state on purpose
+    for p in (p for group in optimizer.param_groups for p in group["params"]):
+        state = optimizer.state.get(p, {})
+        for key, value in state.items():
+            if not isinstance(value, Tensor) or key == MASTER:
+                continue
+            wanted = dtype if key in _SHAPED_LIKE_THE_WEIGHT else torch.float32
+            if value.dtype == torch.float32 or (
+                value.dtype in HALF_DTYPES and (any_half or value.dtype == p.dtype)
+            ):
+                state[key] = value.to(wanted)
+
+
+def widen_state(optimizer: torch.optim.Optimizer) -> None:
+    """`cast_state` to fp32, at a cost that each step can bear."""
+    values = itertools.chain.from_iterable(map(dict.values, optimizer.state.values()))
+    dtypes = set(map(getattr, values, itertools.repeat("dtype"), itertools.repeat(None)))
+    if not dtypes.isdisjoint(HALF_DTYPES):
+        cast_state(optimizer, torch.float32)
+
+
+def check_complete(
+    optimizer: torch.optim.Optimizer, group: Mapping[str, Any], states: list[Mapping[str, Any]]
+) -> None:
+    kind = type(optimizer).__name__
+    if not is_torchs(optimizer) or kind not in _REQUIRED:
+        return
+    settings, keys = (set(names.split()) for names in _REQUIRED[kind])
+    if group.get("amsgrad"):
+        keys.add("max_exp_avg_sq")
+    if kind == "SGD" and not group.get("momentum"):  # it may still count steps
+        keys.clear()
+    missing = settings - group.keys()
+    for state in states:
+        if not missing and state.keys() - {MASTER}:
+            missing = keys - state.keys()
+    if missing:
+        raise ValueError(
+            f"The checkpoint lacks {', '.join(sorted(missing))}. Load a complete one, "
+            f"saved from the same kind of optimizer ({kind})."
+        )
+
+
+def check_values(
+    optimizer: torch.optim.Optimizer, key: Any, p: Tensor, state: Mapping[str, Any]
+) -> None:
+    shaped = _SHAPED_LIKE_THE_WEIGHT if is_torchs(optimizer) else {MASTER}
+    for name in state.keys() & {*_SHAPED_LIKE_THE_WEIGHT, "step"} - {MASTER}:
+        if _holds_nan(state[name]):
+            raise ValueError(
+                f"In the checkpoint, {name} of parameter {key} holds NaN, which the next step "
+                "would pass on to the weight. Load an earlier one."
+            )
+    for name in shaped & state.keys():
+        if not isinstance(value := state[name], Tensor):
+            if value is None and name == "momentum_buffer":  # as older releases of torch wrote it
+                continue
+            raise ValueError(
+                f"In the checkpoint, {name} of parameter {key} is a {type(value).__name__}, not a "
+                "tensor. Load what optimizer.state_dict() returned."
+            )
+        if getattr(value, "placements", None) != getattr(p, "placements", None):
+            raise ValueError(
+                f"In the checkpoint, {name} of parameter {key} is sharded differently from here. "
+                "Load it through torch.distributed.checkpoint, which can change the layout."
+            )
+        if value.shape != p.shape:
+            raise ValueError(
+                f"In the checkpoint, {name} of parameter {key} has shape {tuple(value.shape)}, and "
+                f"here it is {tuple(p.shape)}. Load it into the model that it was saved from."
+            )
+
+
+def _holds_nan(value: Any) -> bool:
+    shard = local(value)
+    if type(shard) in _torch.PLAIN_TYPES and not shard.is_meta:
+        return shard.itemsize > 1 and shard.is_floating_point() and bool(norms([shard], 1).isnan())
+    return isinstance(shard, float) and math.isnan(shard)

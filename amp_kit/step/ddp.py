@@ -1,0 +1,91 @@
+"""Has DDP carry what stands behind the weights: it broadcasts masters, and averages fp32 sums."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from amp_kit import _torch
+from amp_kit._stored import Stored
+from amp_kit.parallel.wrappers import weights_to_be_synced
+from amp_kit.step.slot import slot_of
+from amp_kit.step.sums import Sum
+
+
+@functools.cache
+def watch_for_wrapping() -> None:
+    nn.modules.module.register_module_module_registration_hook(_on_new_child)
+
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    # A DDP that is built after convert gives all ranks rank 0's weights. The masters must go along.
+    ddp: Any = parent
+    for p in weights_to_be_synced(parent, name, child):
+        if (slot := slot_of(p)) is not None and slot.has_master:
+            # In fp32, since how a master is stored may differ between ranks after a load.
+            master = slot.value().contiguous()
+            dist.broadcast(master, group=ddp.process_group, group_src=0)
+            slot.assign(master)
+    if isinstance(parent, DistributedDataParallel) and child is not None and _has_sums(child):
+        average_sums(parent)
+
+
+def check_summable(models: list[nn.Module]) -> None:
+    if any(hasattr(m, "set_requires_gradient_sync") for model in models for m in model.modules()):
+        raise ValueError(
+            "fp32_grads cannot reach the gradients that fully_shard sums itself. Leave it out, "
+            "give fully_shard MixedPrecisionPolicy(reduce_dtype=torch.float32), and accumulate "
+            "under set_requires_gradient_sync(False)."
+        )
+
+
+def average_sums(module: nn.Module) -> None:
+    """From its first forward on, so that a hook which the user registers comes first."""
+    if isinstance(module, DistributedDataParallel):
+        module.register_forward_pre_hook(BeforeForward())
+
+
+class BeforeForward(Stored, kind="before DDP's forward"):
+    def __call__(self, ddp: Any, _: Any) -> None:
+        if not _torch.ddp_has_comm_hook(ddp) and _has_sums(ddp):
+            ddp.register_comm_hook(ddp.process_group, _average)
+
+
+def _has_sums(module: nn.Module) -> bool:
+    return any(map(_sum_of, module.parameters()))
+
+
+def _sum_of(p: Tensor) -> Sum | None:
+    slot = slot_of(p)
+    return slot.sum if slot is not None and slot.sum.is_kept else None
+
+
+def _average(group: Any, bucket: Any) -> torch.futures.Future[Tensor]:
+    shown: Tensor = bucket.buffer()
+    sums, kept = shown, []
+    if shown.layout == torch.strided and shown.itemsize == 2:
+        sums = shown.float()
+        for p, grad in zip(bucket.parameters(), bucket.gradients(), strict=True):
+            if (keeper := _sum_of(p)) is not None:
+                # The bucket holds each gradient in its weight's order in memory.
+                start, strides = grad.storage_offset(), torch.empty_like(p, device="meta").stride()
+                total = sums.as_strided(p.shape, strides, start - shown.storage_offset())
+                total.copy_(keeper.total(shown.as_strided(p.shape, strides, start)))
+                kept.append((keeper, total))
+
+    def finish(future: torch.futures.Future[Any]) -> Tensor:
+        (averaged,) = future.value()
+        for keeper, total in kept:
+            keeper.agree(total)
+        return shown.copy_(averaged)
+
+    work = dist.all_reduce(sums.div_(dist.get_world_size(group)), group=group, async_op=True)
+    done: torch.futures.Future[Tensor] = work.get_future().then(finish)
+    return done
+
+
+# DDP insists on dist.GradBucket or nothing, and a build without torch.distributed lacks that name.
+del _average.__annotations__["bucket"]

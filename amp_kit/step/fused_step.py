@@ -1,0 +1,179 @@
+"""The step of a rule that has a kernel: from a scaled half gradient to a new half weight."""
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_kit import formats
+from amp_kit._torch import PLAIN_TYPES
+from amp_kit.formats import Format
+from amp_kit.ops import abi, dispatch, reference, validate
+from amp_kit.ops.backend import launch
+from amp_kit.ops.kernels.update import Update, UpdateArgs
+from amp_kit.ops.multi_tensor import scalar
+from amp_kit.ops.table import Table
+from amp_kit.parallel.shards import local, locals_of, note_writes
+from amp_kit.recipe import Recipe
+from amp_kit.rules import RULES, Rule, rule_for
+from amp_kit.step import moments
+from amp_kit.step.batch import Batch, Kind, Located, gather, rows_in, spread
+from amp_kit.step.gradients import Gradients
+from amp_kit.step.judge import Judge
+from amp_kit.step.plan import Plan, Reading
+from amp_kit.step.slot import MASTER, Slot
+from amp_kit.step.stepper import Closure, Stepper, check_weight
+
+
+def check_servable(optimizer: Optimizer, recipe: Recipe, dtypes: set[torch.dtype]) -> None:
+    """The lean formats exist only inside the kernels, and only for bf16."""
+    masters = recipe.policy.masters
+    lean = masters not in ("fp32", False)
+    option = f"master_weights={masters!r}" if lean else "state_dtype=bf16"
+    if lean and torch.float16 in dtypes:
+        raise ValueError(
+            f'{option} needs bf16, which is the upper half of fp32. Use dtype="bf16" and no fp16 '
+            'weights, or master_weights="fp32".'
+        )
+    if (lean or recipe.state_dtype != torch.float32) and rule_for(optimizer) is None:
+        *others, last = (kind.__name__ for rule in RULES for kind in rule.optimizers)
+        raise ValueError(
+            f"{option} needs exactly torch.optim.{', '.join(others)} or {last}, not "
+            f"{type(optimizer).__name__}. Use one of them, or leave the option out."
+        )
+
+
+@functools.cache
+def _kind(rule: Rule, weight: Format, stored: Format, in_use: int, counts_steps: bool) -> Kind:
+    kernel = Update(rule, weight, (stored,) * in_use)
+    keys: list[str | None] = []
+    for place, key in enumerate(rule.moments):
+        keys += [key if place < in_use else None, None]
+    # The noise is drawn from the count.
+    return Kind(kernel, (*keys, moments.STEP if counts_steps or kernel.needs_noise else None))
+
+
+class FusedStepper(Stepper):
+    def __init__(
+        self, optimizer: Optimizer, gradients: Gradients, judge: Judge, rule: Rule
+    ) -> None:
+        super().__init__(optimizer, gradients, judge)
+        self._rule = rule
+        self._tables: dict[Batch, tuple[Table, list[int]]] = {}  # with the groups in each
+
+    def step(self, closure: Closure | None) -> tuple[Any, Tensor]:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._gradients.collect()
+        reading = self._read()
+        loose = self._loose_rows(reading)
+        if any(each.odd for each in reading.located):
+            reading = reading._replace(located=list(map(_regularized, reading.located)))
+        settings = [self._rule.settings(group) for group in self._optimizer.param_groups]
+        verdict = self._judge.decide(self._judge.examine(reading), final=True)
+        for (kind, group, device), slots in loose.items():
+            params = [slot.param for slot in slots]
+            columns = self._columns(kind, slots)
+            dispatch.run(kind.kernel, columns, _args(verdict, [settings[group]], device))
+            note_writes(params)
+        for each in reading.located:
+            self._update(each, verdict, settings)
+        return loss, verdict
+
+    def _update(self, located: Located, verdict: Tensor, settings: list[Any]) -> None:
+        batch, kernel = located.batch, located.batch.kind.kernel
+        table, groups = self._tables[batch]
+        args = _args(verdict, [settings[group] for group in groups], batch.device)
+        for code, addresses in located.addresses.items():
+            if launch(table, code | (kernel.codes or 0), addresses, args):
+                continue
+            columns, rows = spread(batch.kind, located.grads, located.columns), rows_in(addresses)
+            for group, own in zip(groups, args.settings, strict=True):
+                in_group = [row for row in rows if batch.members[row].group == group]
+                reference.run(kernel, columns, in_group, args._replace(settings=[own]))
+        note_writes(located.weights_with_gradients())
+
+    def _loose_rows(self, reading: Reading) -> dict[tuple[Kind, int, torch.device], list[Slot]]:
+        """Checked now, so that a refusal comes before any weight has moved."""
+        alike = defaultdict(list)
+        for _, (slot, group) in reading.loose_with_gradients():
+            kind = self._prepare(slot, self._optimizer.param_groups[group])
+            assert kind is not None
+            validate.check_row(kind.kernel, self._columns(kind, [slot]), 0)
+            alike[kind, group, local(slot.param).device].append(slot)
+        return alike
+
+    def _columns(self, kind: Kind, slots: list[Slot]) -> abi.Columns:
+        params = [slot.param for slot in slots]
+        gathered = gather(kind, slots, params, self._optimizer.state)
+        return list(map(locals_of, spread(kind, [p.grad for p in params], gathered)))
+
+    def _needs_of_groups(self) -> object:
+        rule, groups = self._rule, self._optimizer.param_groups
+        return [(rule.moments_in_use(group), rule.counts_steps(group)) for group in groups]
+
+    def _prepare(self, slot: Slot, group: dict[str, Any]) -> Kind | None:
+        p, rule = slot.param, self._rule
+        state = self._optimizer.state.get(p)
+        if p.grad is None and (state is None or not p.requires_grad):
+            return None
+        weight = formats.for_weight(slot.master_option, p.dtype)
+        stored = formats.for_moments(self._judge.recipe.state_dtype, p.dtype)
+        kind = _kind(rule, weight, stored, rule.moments_in_use(group), rule.counts_steps(group))
+        keys = [key for key in kind.keys if key]
+        if p.grad is None:
+            # A head that is used in turns stays in the plan, unless it has been moved away.
+            return kind if slot.is_fit and moments.is_fit(slot, state or {}, keys, stored) else None
+        check_weight(slot)
+        slot.fit()
+        entries = moments.fitted(slot, state or {}, keys, stored)  # all of them, or none
+        state = self._optimizer.state.setdefault(p, {})
+        state.update(entries)
+        state.pop(MASTER, None)
+        if slot.master is not None:
+            state[MASTER] = slot.master
+        return kind
+
+    def _adopt(self, plan: Plan) -> None:
+        self._tables, numbers = {}, len(self._rule.example)
+        for batch in plan.batches:
+            groups = list(dict.fromkeys(member.group for member in batch.members))
+            starts = {group: numbers * place for place, group in enumerate(groups)}
+            batch.rows[:, abi.SETTINGS] = [starts[member.group] for member in batch.members]
+            table = Table(batch.kind.kernel, batch.device, batch.rows)
+            self._tables[batch] = table, groups
+            plan.tables.append(table)
+
+
+def _args(verdict: Tensor, settings: list[Any], device: torch.device) -> UpdateArgs:
+    on_device = [
+        each._replace(lr=_rate_on(device, each.lr)) if isinstance(each.lr, Tensor) else each
+        for each in settings
+    ]
+    return UpdateArgs(verdict.to(device, reference.widest_dtype(device)), on_device)
+
+
+def _rate_on(device: torch.device, rate: Tensor) -> Tensor:
+    """Kernels read raw memory, so anything but a plain fp32 number there is copied."""
+    validate.check_readable(rate, "lr")
+    usual = (Tensor, torch.float32, device, 0, False)
+    if (type(rate), rate.dtype, rate.device, rate.dim(), rate.is_neg()) == usual:
+        return rate
+    return scalar("lr", rate, device)
+
+
+def _regularized(located: Located) -> Located:
+    """With a dense copy, laid out like its weight, of each gradient that no kernel can take."""
+    grads, weights = list(located.grads), located.columns[0]
+    for row in located.odd:
+        check_weight(located.batch.slots[row])
+        grad = grads[row]
+        validate.check_tensor(grad, row)
+        plain = type(grad) in PLAIN_TYPES and grad.layout == torch.strided
+        dtype = grad.dtype if plain and grad.dtype in abi.PLAIN_CODES else torch.float32
+        values = grad if plain else reference.dense(grad)
+        grads[row] = torch.empty_like(weights[row], dtype=dtype).copy_(values)
+    return located.batch.locate(located.columns, grads)

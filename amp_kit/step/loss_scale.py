@@ -1,0 +1,194 @@
+"""One loss scale, and the optimizers that share it."""
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from amp_kit import _torch
+from amp_kit._stored import Stored
+from amp_kit.ops.kernels.judge import Schedule
+from amp_kit.scalers import BaseGradScaler, ConstantGradScaler, DynamicGradScaler
+
+_SCALED = "_amp_kit_scaled"
+_NODES_SEARCHED = 12
+
+
+class Member(Protocol):
+    """An optimizer's gradients."""
+
+    def parameters(self) -> list[Tensor]: ...
+
+    def begin_backward(self, scale: Tensor) -> None: ...
+
+    def end_backward(self) -> None: ...
+
+    def listen(self) -> None: ...
+
+
+class LossScale(Stored, kind="loss scale"):
+    """Tells members of each scaled backward pass, and moves the scale once in each round."""
+
+    # An optimizer at scale 1 does without hooks, until a scaled gradient could reach it.
+    not_listening: ClassVar["weakref.WeakSet[Member]"] = weakref.WeakSet()
+    _latest_scaled_backward: ClassVar[int | None] = None
+
+    def __init__(self, scaler: BaseGradScaler) -> None:
+        self.scaler = scaler
+        self.members: weakref.WeakSet[Member] = weakref.WeakSet()
+        self.in_backward = False
+        self.last_loss: Tensor | None = None
+        # Who has stepped in this round, and whether that step overflowed.
+        self._round: weakref.WeakKeyDictionary[Member, Tensor] = weakref.WeakKeyDictionary()
+        self._snapshot: tuple[Tensor, int, Tensor] | None = None
+        self._is_one = False
+
+    @classmethod
+    def of(cls, scaler: BaseGradScaler) -> "LossScale":
+        """Optimizers that are given the same scaler share a scale, converted together or not."""
+        shared: LossScale = vars(scaler).setdefault("_loss_scale", cls(scaler))
+        return shared
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"scaler": self.scaler}  # copied optimizers join again
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, state["scaler"])
+
+    def current(self, device: torch.device | None = None) -> Tensor:
+        """The scale. It is the same object for as long as the scale cannot have changed.
+
+        Only for use within an iteration: a CUDA graph would keep a copy from before its capture.
+        """
+        with torch.inference_mode(False):
+            if device is not None:
+                self.scaler._move_to(device)
+            live, snapshot = self.scaler._scale, self._snapshot
+            if snapshot is None or snapshot[0] is not live or snapshot[1] != _torch.version(live):
+                value = self.scaler.scale.reshape(()).float()
+                self._is_one = type(self.scaler) is ConstantGradScaler and value.item() == 1
+                snapshot = self._snapshot = live, _torch.version(live), value
+        return snapshot[2]
+
+    def is_one(self) -> bool:
+        """If so, a plain `loss.backward()` is as good as a scaled one."""
+        if type(self.scaler) is not ConstantGradScaler:
+            return False
+        self.current()
+        return self._is_one
+
+    @classmethod
+    def in_a_scaled_backward(cls) -> bool:
+        """Whether the running backward pass comes from a loss that any optimizer scaled."""
+        return _torch.backward_id() == cls._latest_scaled_backward
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
+        if hasattr(loss, _SCALED) or (not self.is_one() and _comes_from_a_scaled_loss(loss)):
+            raise ValueError(
+                "This loss is already scaled. Call either optimizer.backward(loss) or "
+                "optimizer.scale_loss(loss).backward()."
+            )
+        self.last_loss = loss.detach()
+        scale = self.current(loss.device)
+        if self.is_one():
+            return loss
+        scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
+        if (node := scaled.grad_fn) is not None:
+            _notes(node)[_SCALED] = True
+            scaled.register_hook(functools.partial(self._reached, scale))
+        setattr(scaled, _SCALED, True)
+        return scaled
+
+    def _reached(self, scale: Tensor, _: Tensor) -> None:
+        self._begin(scale)
+        _torch.after_backward(self._end)
+        LossScale._latest_scaled_backward = _torch.backward_id()
+        for member in list(self.not_listening):
+            member.listen()
+
+    @contextlib.contextmanager
+    def scaled_backward(self) -> Iterator[None]:
+        """For a backward pass from gradients that carry the scale already."""
+        self._begin(self.current())
+        try:
+            yield
+        finally:
+            self._end()
+
+    def _begin(self, scale: Tensor) -> None:
+        for member in self.members:
+            member.begin_backward(scale)
+        self.in_backward = True
+
+    def _end(self) -> None:
+        self.in_backward = False
+        for member in self.members:
+            member.end_backward()
+
+    def schedule_for_lone_member(self, device: torch.device) -> Schedule | None:
+        """If its one step is a whole round, the judge's launch can move the scale as well."""
+        scaler = self.scaler
+        if type(scaler) is not DynamicGradScaler or len(self.members) != 1 or self._round:
+            return None
+        if scaler._verbose or "update" in vars(scaler):
+            return None
+        scaler._move_to(device)
+        return scaler._schedule()
+
+    def note_move(self) -> None:
+        self.in_backward = False  # in case a backward pass ended in an exception
+        self._snapshot = None  # a raw write, or one through .data, leaves the version as it was
+
+    def report_step(self, member: Member, overflow: Tensor) -> bool:
+        """A round ends when every member has stepped, or when one steps again.
+
+        Returns whether this scale is one that moves.
+        """
+        self.in_backward = False
+        if type(self.scaler) is ConstantGradScaler:
+            return False
+        if member in self._round:
+            self._end_round()
+        self._round[member] = overflow
+        if len(self._round) >= len(self.members):
+            self._end_round()
+        return True
+
+    def _end_round(self) -> None:
+        *others, overflow = (each.bool() for each in self._round.values())
+        for other in others:
+            overflow = overflow | other.to(overflow.device)
+        self._round.clear()
+        self.scaler.update(overflow)
+        self.note_move()
+
+    def pending(self, member: Member) -> bool | None:
+        """Whether its step in the unfinished round overflowed, or None if it has taken none."""
+        return bool(self._round[member]) if member in self._round else None
+
+    def set_pending(self, member: Member, overflow: bool | None) -> None:
+        self._round.pop(member, None)
+        if overflow is not None:
+            self._round[member] = torch.tensor(bool(overflow), device=self.scaler.scale.device)
+
+
+def _notes(node: Any) -> dict[str, Any]:
+    notes: dict[str, Any] = node.metadata
+    return notes
+
+
+def _comes_from_a_scaled_loss(loss: Tensor) -> bool:
+    """As `scale_loss(loss) / steps` does. The search stays near the top of the graph."""
+    nodes = [loss.grad_fn]
+    for node in itertools.islice(filter(None, nodes), _NODES_SEARCHED):
+        if _SCALED in _notes(node):
+            return True
+        nodes += [earlier for earlier, _ in node.next_functions]
+    return False

@@ -1,0 +1,72 @@
+"""Keeps a model's `state_dict` and `load_state_dict` in step with the optimizer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amp_kit import _torch
+from amp_kit._stored import Stored
+from amp_kit.parallel.hand_shards import HandShards
+from amp_kit.parallel.shards import is_dtensor
+from amp_kit.step.conversion import Conversion
+from amp_kit.step.slot import slot_of
+
+
+def follow_state(models: Iterable[nn.Module], conversion: Conversion) -> None:
+    for module in {module for model in models for module in model.modules()}:
+        if next(module.parameters(recurse=False), None) is not None:
+            table = _torch.parameter_table(module)
+            _torch.register_load_pre_hook(module, BeforeLoad(conversion, table))
+            module.register_state_dict_post_hook(AfterSave(conversion, table))
+
+
+class _Hook(Stored):
+    def __init__(self, conversion: Conversion | None, table: dict[str, Any]) -> None:
+        self._conversion, self._table = conversion, table
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"conversion": self._conversion, "table": self._table}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of a converted module has slots of its own, without masters."""
+        self._conversion, self._table = state.get("conversion"), state.get("table", {})
+        for p in self._table.values():
+            if p is not None and self._conversion is not None:
+                self._conversion.slot(p)
+
+    @property
+    def _shards(self) -> HandShards:
+        return HandShards() if self._conversion is None else self._conversion.shards
+
+
+class AfterSave(_Hook, kind="after save"):
+    def __call__(self, module: nn.Module, saved: dict[str, Any], prefix: str, _: Any) -> None:
+        for name, p in _own_parameters(module, prefix).items():
+            if (slot := slot_of(p)) is not None:
+                slot.follow_cast()  # the entry shares the weight's memory
+            if name in saved and saved[name] is not p:  # as it is with keep_vars=True
+                saved[name] = self._shards.export(p, saved[name])
+
+
+class BeforeLoad(_Hook, kind="before load"):
+    @torch.no_grad()
+    def __call__(
+        self, module: nn.Module, saved: dict[str, Any], prefix: str, metadata: Any, *_: Any
+    ) -> None:
+        params = _own_parameters(module, prefix)
+        # assign=True would put in new parameters, which the optimizer does not train.
+        if not any(p.is_meta for p in params.values()):
+            metadata.pop("assign_to_params_buffers", None)
+        for name, p in params.items():
+            if not isinstance(saved.get(name), Tensor):
+                continue
+            value = saved[name] = self._shards.restore(p, saved[name])
+            alike = value.shape == p.shape and is_dtensor(value) == is_dtensor(p)
+            if alike and (slot := slot_of(p)) is not None:
+                slot.expect(value)
+
+
+def _own_parameters(module: nn.Module, prefix: str) -> dict[str, nn.Parameter]:
+    return dict(module.named_parameters(prefix[:-1], recurse=False, remove_duplicate=False))

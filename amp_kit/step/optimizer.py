@@ -1,0 +1,319 @@
+"""The optimizer that `convert` returns."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from amp_kit import _checks, _torch
+from amp_kit._stored import Stored
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.ops.kernels.judge import NORM, SCALE, SKIP, clip_coefficient
+from amp_kit.parallel.groups import ParallelGroups
+from amp_kit.parallel.hand_shards import HandShards
+from amp_kit.parallel.reduction import Reduction
+from amp_kit.parallel.wrappers import average_, check_optimizer
+from amp_kit.policy import LossScaleOption, Policy
+from amp_kit.recipe import Recipe
+from amp_kit.rules import rule_for
+from amp_kit.step import copies
+from amp_kit.step.checkpoint import Checkpointer
+from amp_kit.step.contents import cast_state
+from amp_kit.step.conversion import Conversion
+from amp_kit.step.fused_step import FusedStepper
+from amp_kit.step.gradients import Gradients
+from amp_kit.step.header import mark_groups
+from amp_kit.step.judge import Judge
+from amp_kit.step.loss_scale import LossScale
+from amp_kit.step.own_step import OwnStepper
+from amp_kit.step.skips import StepReport, explain_skips
+from amp_kit.step.slot import slot_of
+from amp_kit.step.stepper import Stepper
+from amp_kit.step.wrapper import OptimizerWrapper, check_wrappable
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_ASSIGNABLE = ("max_grad_norm", "max_skipped_steps")
+_FIXED = ("fp32_grads", "master_weights", "state_dtype", "sync_buffers")
+
+
+def on_own_weights(method: _F) -> _F:
+    """Stand-ins may be in `param_groups`: an interrupt left them, or the caller is a step."""
+
+    @functools.wraps(method)
+    def call(self: "AMPOptimizer", /, *args: Any, **kwargs: Any) -> Any:
+        if self._stepper.exchange.shown is None:
+            return method(self, *args, **kwargs)
+        return self._stepper.set_aside(functools.partial(method, self, *args, **kwargs))
+
+    return cast(_F, call)
+
+
+class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
+    """Adds fp32 masters, loss scaling, an overflow check and clipping to any optimizer.
+
+    `convert` makes one. Make one yourself to give a converted model a new optimizer.
+    """
+
+    @_checks.explains_keywords
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        *,
+        loss_scale: LossScaleOption = None,
+        max_grad_norm: float | None = None,
+        groups: ParallelGroups | None = None,
+        max_skipped_steps: int | None = 50,
+    ) -> None:
+        check_wrappable(optimizer)
+        params = [p for group in optimizer.param_groups for p in group["params"]]
+        check_optimizer(optimizer, any(p.dtype in HALF_DTYPES for p in params))
+        conversion = next((slot.conversion for slot in map(slot_of, params) if slot), None)
+        policy, half = Policy(), torch.bfloat16
+        if any(p.dtype == torch.float16 for p in params):
+            half = torch.float16
+        elif (
+            conversion is not None
+        ):  # under autocast, the weights do not show that they need a scale
+            policy, half = conversion.recipe.policy, conversion.recipe.half
+        scaler, sums = policy.scaler(loss_scale, half), conversion and conversion.recipe.fp32_grads
+        policy = replace(policy, masters="fp32")
+        recipe = Recipe(
+            policy, half, scaler, max_grad_norm, max_skipped_steps, groups, fp32_grads=bool(sums)
+        )
+        self._start(optimizer, conversion or Conversion(recipe), recipe, HandShards(groups))
+
+    @classmethod
+    def _around(cls, inner: torch.optim.Optimizer, conversion: Conversion) -> Self:
+        optimizer = cls.__new__(cls)
+        optimizer._start(inner, conversion, conversion.recipe, conversion.shards)
+        return optimizer
+
+    def _start(
+        self,
+        inner: torch.optim.Optimizer,
+        conversion: Conversion,
+        recipe: Recipe,
+        shards: HandShards,
+    ) -> None:
+        self._wrap(inner)
+        self._conversion, self._shards = conversion, shards
+        self._scale = LossScale.of(recipe.scaler)
+        self._gradients = gradients = Gradients(inner, conversion, recipe, self._scale)
+        self._judge = judge = Judge(recipe, gradients, self._scale)
+        self._stepper: Stepper
+        if (rule := rule_for(inner)) is None:
+            self._stepper = OwnStepper(inner, gradients, judge)
+        else:
+            self._stepper = FusedStepper(inner, gradients, judge, rule)
+        self._checkpointer = Checkpointer(
+            inner, gradients, shards, self._stepper.exchange, self._scale, judge.skips
+        )
+        self.last_step: StepReport | None = None
+        self._adopt_groups(inner.param_groups)
+
+    @property
+    def _recipe(self) -> Recipe:
+        return self._judge.recipe
+
+    def _adopt_groups(self, groups: list[dict[str, Any]]) -> None:
+        slots = [self._conversion.slot(p) for group in groups for p in group["params"]]
+        for slot in slots:
+            slot.master_option = self._recipe.policy.masters
+        self._checkpointer.take_up_earlier_load()
+        for slot in slots:
+            if slot.param.requires_grad:
+                slot.fit()
+        cast_state(self._inner, self._recipe.state_dtype)
+        self._shards.survey(self._gradients.parameters())
+        mark_groups(self._inner)
+        self._gradients.adopt_parameters()
+
+    @on_own_weights
+    def _add_group(self, param_group: dict[str, Any]) -> None:
+        known = len(self.param_groups)
+        type(self._inner).add_param_group(self._inner, param_group)
+        added = self.param_groups[known:]
+        try:
+            self._gradients.guard.check_new_group([p for group in added for p in group["params"]])
+        except ValueError:
+            del self.param_groups[known:]
+            raise
+        self._adopt_groups(added)
+
+    def __getstate__(self) -> dict[str, Any]:
+        exchange = self._stepper.exchange
+        return {
+            "inner": self._inner,
+            "conversion": self._conversion,
+            "recipe": self._recipe,
+            "guards": self._conversion.guards,
+            **copies.weights_state(self._gradients.parameters(), exchange, self._conversion),
+            "skipped": self._judge.skips.in_a_row,
+            "pending": self._scale.pending(self._gradients),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "setup" in state:  # from 0.1.0; see _legacy.py
+            state = state["setup"].migrate(state)
+        conversion, recipe = state["conversion"], state["recipe"]
+        conversion.guards = state["guards"]
+        copies.restore_weights(state, conversion)
+        self._start(state["inner"], conversion, recipe, HandShards(recipe.groups))
+        self._judge.skips.set(state["skipped"])
+        self._scale.set_pending(self._gradients, state["pending"])
+
+    def _set_own(self, name: str, value: Any) -> None:
+        if name in _FIXED:
+            raise AttributeError(f"{name} cannot be changed later. Pass it to amp_kit.convert.")
+        if name in _ASSIGNABLE:
+            self._judge.recipe = replace(self._recipe, **{name: value})
+        super()._set_own(name, value)
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._scale.scaler.scale)
+
+    @on_own_weights
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """The loss times the scale, for a backward pass that you start yourself."""
+        return self._scale.scale_loss(loss)
+
+    @on_own_weights
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        """`loss.backward(**kwargs)`, with the loss scale."""
+        scaled = self.scale_loss(loss)
+        with self._scale.scaled_backward():
+            scaled.backward(**kwargs)
+
+    @on_own_weights
+    def backward_by_grad(self, tensor: Tensor, grad: Tensor | None, **kwargs: Any) -> None:
+        """A pipeline stage's backward pass. `grad` comes from the next stage, already scaled."""
+        if grad is None:
+            return self.backward(tensor, **kwargs)
+        with self._scale.scaled_backward():
+            return torch.autograd.backward(tensor, grad, **kwargs)
+
+    @on_own_weights
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._inner.zero_grad(set_to_none)
+        self._gradients.mark_zeroed()
+
+    @on_own_weights
+    @torch.no_grad()
+    def unscale_(self) -> None:
+        """Make each `p.grad` the true gradient, in fp32 if it was scaled. Safe to repeat."""
+        self._gradients.unscale()
+
+    @on_own_weights
+    @torch.no_grad()
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Clip the true gradients, and return their norm. `max_grad_norm` does it at less cost."""
+        max_norm = _checks.positive("max_norm", max_norm, allow_inf=True)
+        order = _checks.norm_order(norm_type)
+        norm = self._true_norm(order)
+        self._gradients.note_norm(norm if order == 2 else self._true_norm(2.0))
+        carried, factor = (
+            self._gradients.carried_scale(norm.device),
+            clip_coefficient(norm, max_norm),
+        )
+        self._gradients.make_true(factor if carried is None else factor / carried)
+        return norm.float()
+
+    def _true_norm(self, order: float) -> Tensor:
+        """Over all ranks."""
+        gradients = self._gradients
+        gradients.collect()
+        reduction = Reduction(gradients.parameters(), self._recipe.groups)
+        carried = gradients.carried_scale(reduction.device)
+        norm, passes = reduction.norm(order, gradients.guard.passes_seen, carried)
+        gradients.guard.check_passes(*passes)
+        return norm
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the weights, unless a gradient holds inf or NaN. Returns the closure's loss."""
+        return self._step(closure)  # a subclass calls that too: torch runs hooks around each step()
+
+    @_torch.outside_compile
+    @on_own_weights
+    @torch.no_grad()
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
+        self._tell_schedulers()
+        loss, verdict = self._stepper.step(closure)
+        self._conclude(verdict)
+        return loss
+
+    def _conclude(self, verdict: Tensor) -> None:
+        gradients, recipe = self._gradients, self._recipe
+        norm = gradients.norm_before_clipping
+        report = StepReport(verdict[SKIP], verdict[NORM] if norm is None else norm, verdict[SCALE])
+        vars(self)["last_step"] = report
+        gradients.mark_spent()
+        self._repair_statistics()
+        in_a_row = self._judge.skips.note(verdict)
+        if recipe.max_skipped_steps is not None and in_a_row >= recipe.max_skipped_steps:
+            grads = {
+                slot.home.name if slot.home else f"number {index}": slot.param.grad
+                for index, slot in enumerate(itertools.chain(*gradients.slots()))
+                if slot.param.grad is not None
+            }
+            count = self._judge.skips.in_a_row
+            raise explain_skips(count, grads, self._scale.last_loss, report.loss_scale)
+
+    def _repair_statistics(self) -> None:
+        guards, recipe = self._conversion.guards, self._recipe
+        for guard in guards:
+            guard.repair()
+        if recipe.sync_buffers and recipe.groups is not None:
+            buffers = [b for guard in guards for b in guard.buffers()]
+            average_([b for b in buffers if b.is_floating_point()], recipe.groups.data)
+
+    def _call_own(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._stepper.call_own_method(method, args, kwargs)
+
+    def master(self, p: Tensor) -> Tensor:
+        """A copy of one weight in full precision."""
+        if not isinstance(p, Tensor):
+            raise TypeError(f"master takes one of the model's parameters, not {type(p).__name__}.")
+        return self._conversion.full_precision(p)
+
+    def fp32_state_dict(self, model: nn.Module, *, gather: bool = False) -> dict[str, Any]:
+        """A copy of `model.state_dict()` in full precision, which an unconverted model loads.
+
+        With `gather`, which all ranks must then call, sharded weights come back whole.
+        """
+        state = model.state_dict(keep_vars=True)
+        wide = {}
+        for value in state.values():
+            if isinstance(value, Tensor) and value not in wide:
+                full = self.master(value)
+                wide[value] = self._shards.whole(value, full) if gather else full
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                state[key] = wide[value]
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        # A signal handler may call this in the middle of a step, which must then go on.
+        if not self._stepper.exchange.is_running:
+            self._stepper.exchange.hide()
+        _torch.call_hooks(self, "state_dict_pre")
+        saved: dict[str, Any] = _torch.call_hooks(
+            self, "state_dict_post", self._checkpointer.save()
+        )
+        return saved
+
+    @on_own_weights
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._checkpointer.load(
+            _torch.call_hooks(self, "load_state_dict_pre", copy.copy(state_dict))
+        )
+        if self._recipe.state_dtype != torch.float32:  # such a run has no room for fp32 moments
+            cast_state(self._inner, self._recipe.state_dtype)
+        _torch.call_hooks(self, "load_state_dict_post")

@@ -1,0 +1,200 @@
+"""The step of an optimizer that has no fused rule: its own `step()`, on fp32 stand-ins."""
+
+import copy
+import functools
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_kit import _torch, formats
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.ops.kernels.judge import NORM, SKIP
+from amp_kit.ops.kernels.stand_ins import Fill
+from amp_kit.step.batch import Kind
+from amp_kit.step.contents import is_torchs, widen_state
+from amp_kit.step.gradients import Gradients
+from amp_kit.step.judge import Evidence, Judge
+from amp_kit.step.lending import Lending
+from amp_kit.step.plan import Plan, Reading
+from amp_kit.step.skips import NonFiniteError
+from amp_kit.step.slot import MASTER, Slot
+from amp_kit.step.stepper import Closure, Stepper, check_weight
+
+
+class _Overflow(Exception):
+    """Leaves the optimizer's `step()` from inside its closure."""
+
+
+@functools.cache
+def _kind(weight: formats.Format) -> Kind:
+    return Kind(Fill(weight), (None, None))
+
+
+class OwnStepper(Stepper):
+    def __init__(self, optimizer: Optimizer, gradients: Gradients, judge: Judge) -> None:
+        super().__init__(optimizer, gradients, judge)
+        self._lending = Lending(optimizer, self.exchange, gradients)
+
+    def step(self, closure: Closure | None) -> tuple[Any, Tensor]:
+        step = _torch.step_without_hooks(self._optimizer)
+        if is_torchs(self._optimizer):  # a moment may have been reset to zeros_like(p)
+            widen_state(self._optimizer)
+        loss, evidence = self._step(step) if closure is None else self._step_with(step, closure)
+        return loss, self._judge.decide(evidence, final=True)
+
+    def call_own_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """It may move the weights, as a schedule-free optimizer's eval() does."""
+        exchange = self.exchange
+        if exchange.shown is not None and exchange.is_running:  # its own code is the caller
+            return method(*args, **kwargs)
+        self._lending.abandon()
+        with torch.no_grad():
+            self._gradients.unscale()
+            reading = self._read()
+
+        def call() -> Any:
+            named = dict(zip(kwargs, map(exchange.stand_in_for, kwargs.values()), strict=True))
+            return exchange.weight_for(method(*map(exchange.stand_in_for, args), **named))
+
+        return self._lend(reading, None, call, is_step=False)
+
+    def set_aside(self, work: Closure) -> Any:
+        if not self._lending.is_lent or not self.exchange.is_running:
+            self._lending.abandon()
+            return work()
+        self._lending.end()
+        try:
+            return work()
+        finally:
+            self._lending.begin(self._read(), None)
+
+    def _examine(self) -> tuple[Reading, Evidence, Tensor]:
+        self._gradients.collect()
+        reading = self._read()
+        evidence = self._judge.examine(reading)
+        return reading, evidence, self._judge.decide(evidence, final=False)
+
+    def _step(self, step: Closure) -> tuple[None, Evidence]:
+        reading, evidence, verdict = self._examine()
+        if not verdict[SKIP]:
+            self._lend(reading, verdict, step, is_step=True)
+            optimizer = self._optimizer
+            if not optimizer.state:  # or a distributed checkpoint would take a dummy step
+                optimizer.state.update({p: {} for p in self._gradients.parameters()})
+        return None, evidence
+
+    def _step_with(self, step: Callable[[Closure], Any], closure: Closure) -> tuple[Any, Evidence]:
+        if (earlier := self._overflow_before_closure()) is not None:
+            with torch.enable_grad():
+                return closure(), earlier
+        # One that needs a closure (LBFGS) moves the weights between calls, and may have to go back.
+        wants = inspect.signature(step).parameters.get("closure")
+        undo = self._undo_point() if wants and wants.default is wants.empty else None
+        losses: list[Any] = []
+        found: list[Evidence] = []
+        start, moved = _torch.versions(self._gradients.parameters()), False
+
+        def evaluate() -> Any:
+            nonlocal moved
+            self._lending.end()
+            moved = bool(losses) or _torch.versions(self._gradients.parameters()) != start
+            try:
+                with torch.enable_grad():
+                    losses.append(closure())
+            except Exception:
+                self._lending.begin(self._read(), None)  # the optimizer may catch it
+                raise
+            with torch.no_grad():
+                reading, evidence, verdict = self._examine()
+            found[:] = [evidence]
+            if verdict[SKIP]:
+                raise _Overflow
+            self._lending.begin(reading, verdict)
+            return losses[-1]
+
+        try:
+            loss = self._lend(self._read(), None, functools.partial(step, evaluate), is_step=True)
+        except _Overflow:
+            if undo is not None:
+                undo()
+            elif moved:
+                raise NonFiniteError(
+                    f"The gradients overflowed after {type(self._optimizer).__name__} had begun to "
+                    'move the weights, so its step cannot be skipped. Use dtype="bf16" or a lower '
+                    "loss_scale."
+                ) from None
+            loss = losses[0]
+        return loss, found[0] if found else self._examine()[1]
+
+    def _overflow_before_closure(self) -> Evidence | None:
+        """The optimizer may use earlier gradients before it calls the closure, as SAM does."""
+        gradients = self._gradients
+        are_new = gradients.are_new()
+        if are_new:
+            gradients.collect()
+        reading = self._read()
+        # A rank that has none must still join the others.
+        if are_new or reading.plan.reduction.has_groups:
+            evidence = self._judge.examine(reading, ignore_gradients=not are_new)
+            if self._judge.decide(evidence, final=False)[SKIP]:
+                return evidence
+        if are_new:
+            gradients.unscale()
+        return None
+
+    def _lend(self, reading: Reading, verdict: Tensor | None, work: Closure, is_step: bool) -> Any:
+        def lent() -> Any:
+            try:
+                self._lending.begin(reading, verdict)
+                result = work()
+            except BaseException:
+                if is_step and self._lending.is_lent:
+                    self._lending.allow_retry(None if verdict is None else verdict[NORM])
+                self._lending.end()
+                raise
+            self._lending.end(all_moved=is_step)
+            return result
+
+        return self.exchange.run(lent)
+
+    def _prepare(self, slot: Slot, group: dict[str, Any]) -> Kind | None:
+        p = slot.param
+        is_shown = p.dtype in HALF_DTYPES and slot.has_master
+        if not (p.requires_grad or is_shown) and p.grad is None:
+            return None
+        check_weight(slot)
+        if slot.master_option:  # another optimizer may have chosen a lean format
+            slot.master_option = "fp32"
+        slot.fit()
+        return _kind(slot.format)
+
+    def _adopt(self, plan: Plan) -> None:
+        self._lending.adopt(plan)
+
+    def _undo_point(self) -> Callable[[], None]:
+        optimizer = self._optimizer
+        weights = {slot: slot.value() for slot in itertools.chain(*self._gradients.slots())}
+        # No list is copied in depth: LBFGS's history is large, and it only adds and drops entries.
+        states = {
+            p: {
+                key: value.clone() if isinstance(value, Tensor) else copy.copy(value)
+                for key, value in state.items()
+                if key != MASTER
+            }
+            for p, state in optimizer.state.items()
+        }
+
+        def undo() -> None:
+            for slot, values in weights.items():
+                slot.param.detach().copy_(values)
+                if slot.master is not None:
+                    slot.master.copy_(values)
+            optimizer.state.clear()
+            optimizer.state.update(states)
+
+        return undo

@@ -1,0 +1,139 @@
+"""What became of each step, and an error when too many in a row are skipped."""
+
+import logging
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_kit._stored import Stored
+from amp_kit.ops.kernels.judge import NEXT_SCALE, SCALE, SKIPS_IN_A_ROW, SKIPS_IN_ALL
+from amp_kit.ops.reference import widest_dtype
+from amp_kit.parallel.shards import largest_here, local
+
+_NAMES_SHOWN = 8
+_log = logging.getLogger("amp_kit")
+
+
+class NonFiniteError(RuntimeError):
+    """The gradients keep holding inf or NaN, so training makes no progress."""
+
+
+class StepReport(Stored, kind="step report"):
+    """Each value is read from the device only when it is asked for."""
+
+    def __init__(self, skipped: Tensor, grad_norm: Tensor, loss_scale: Tensor) -> None:
+        self._skipped, self._grad_norm, self._loss_scale = skipped, grad_norm, loss_scale
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    @property
+    def skipped(self) -> bool:
+        return bool(self._skipped)
+
+    @property
+    def grad_norm(self) -> float:
+        """The 2-norm of the true gradients, before clipping."""
+        return float(self._grad_norm)
+
+    @property
+    def loss_scale(self) -> float:
+        """The scale that this step's gradients were computed with."""
+        return float(self._loss_scale)
+
+    def __repr__(self) -> str:
+        values = f"grad_norm={self.grad_norm:g}, loss_scale={self.loss_scale:g}"
+        return f"StepReport(skipped={self.skipped}, {values})"
+
+
+class _Glimpse:
+    """Reads a vector without waiting. On a GPU it lags by the few steps that are still queued."""
+
+    def __init__(self) -> None:
+        self._on_host: Tensor | None = None
+
+    def __call__(self, vector: Tensor) -> list[float]:
+        if not vector.is_cpu:
+            if self._on_host is None:
+                self._on_host = vector.cpu().pin_memory() if vector.is_cuda else vector.cpu()
+            vector = self._on_host.copy_(vector, non_blocking=vector.is_cuda)
+        values: list[float] = vector.numpy().tolist()
+        return values
+
+
+class SkipCounter:
+    """The judge counts on the device. This also logs skips, and changes of the scale."""
+
+    def __init__(self) -> None:
+        self._counts = torch.zeros(2, dtype=torch.float64, device="cpu")  # in a row, and in all
+        self.set(0)
+
+    def set(self, in_a_row: int) -> None:
+        self._counts.zero_()[0] = in_a_row
+        self._logged, self._steps, self._scale = 0, 0, math.nan
+        self._glimpse = _Glimpse()
+
+    def counts_on(self, device: torch.device) -> Tensor:
+        if self._counts.device != device:
+            self._counts = self._counts.to(device, widest_dtype(device))
+        return self._counts
+
+    @property
+    def in_a_row(self) -> int:
+        return int(self._counts[0])
+
+    def note(self, verdict: Tensor) -> int:
+        """Returns how many steps in a row were skipped, as far as the host has heard."""
+        self._steps += 1
+        seen = self._glimpse(verdict)
+        self._log_skips(int(seen[SKIPS_IN_ALL]))
+        if math.isnan(self._scale):
+            self._log_scale(seen[SCALE])
+        self._log_scale(seen[NEXT_SCALE])
+        return int(seen[SKIPS_IN_A_ROW])
+
+    def _log_skips(self, count: int) -> None:
+        if count > self._logged:
+            self._logged = count
+            message = "Skipped a step for inf or NaN in the gradients: %d of %d so far."
+            _log.info(message, count, self._steps)
+
+    def _log_scale(self, scale: float) -> None:
+        before, self._scale = self._scale, scale
+        if scale < 1 <= before:
+            _log.warning(
+                "The loss scale has fallen to %g, where fp16 loses small gradients. "
+                "amp_kit.diagnose shows what overflows.",
+                scale,
+            )
+        elif scale != before and not math.isnan(before):
+            _log.info("The loss scale went from %g to %g.", before, scale)
+
+
+def explain_skips(
+    count: int, named_grads: dict[str, Tensor], loss: Tensor | None, loss_scale: float
+) -> NonFiniteError:
+    largest = largest_here(list(named_grads.values())).tolist()
+    hit = [name for name, x in zip(named_grads, largest, strict=True) if not math.isfinite(x)]
+    names = ", ".join(hit[:_NAMES_SHOWN])
+    if len(hit) > _NAMES_SHOWN:
+        names += f" and {len(hit) - _NAMES_SHOWN} more"
+    if loss is None:
+        cause = "The loss was not seen; optimizer.backward(loss) lets amp_kit check it."
+    elif local(loss).isfinite().all():
+        cause = (
+            f"The loss was finite, so the fault arose in the backward pass, at loss scale "
+            f"{loss_scale:g}. Let the scale fall further, or look for a root or logarithm of 0."
+        )
+    else:
+        cause = (
+            "The loss was already non-finite, so no loss scale can help. Check the data, and put "
+            'any layer that overflows in keep_fp32 or use dtype="bf16".'
+        )
+    return NonFiniteError(
+        f"{count} steps in a row were skipped for inf or NaN in the gradients, and none of them "
+        f"changed the weights. {cause} Parameters hit: {names or 'none in this process'}. "
+        "amp_kit.diagnose finds the first module at fault."
+    )

@@ -1,0 +1,142 @@
+"""All that stands behind one parameter, apart from the moments in its optimizer's state."""
+
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from amp_kit import formats
+from amp_kit.formats import HALF_DTYPES, Format, Mastered, Plain
+from amp_kit.parallel.shards import is_laid_out_like, laid_out_like, local, sharded_like
+from amp_kit.step.arrivals import Arrivals
+from amp_kit.step.sums import Sum
+
+if TYPE_CHECKING:
+    from amp_kit.step.conversion import Conversion
+
+# The master's key in a checkpoint. From the first step on it is in `optimizer.state` as well,
+# since torch.distributed.checkpoint loads only the keys that it finds there.
+MASTER = "master"
+
+# By the parameter's id, which stays its own while the slot holds it. An attribute of the parameter
+# would end up in users' pickles, and a weak reference to it would stop torch from swapping it.
+_slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()
+
+
+def slot_of(p: Tensor) -> "Slot | None":
+    return _slots.get(id(p))
+
+
+class Home(NamedTuple):
+    """Where a parameter was in its model."""
+
+    name: str
+    table: dict[str, Any]
+    key: str
+
+
+class Slot:
+    """The weight is the truth: anyone may write to it, move it or cast it. `fit` catches up."""
+
+    def __init__(self, param: Tensor, conversion: "Conversion") -> None:
+        self.param, self.conversion = param, conversion
+        self.home: Home | None = None
+        self.master_option = conversion.recipe.policy.masters
+        self.format: Format = Plain(param.dtype)  # in which the weight is stored just now
+        self.master: Tensor | None = None  # the format's second buffer
+        # After model.float(), the weight's own memory, which a cast back to half leaves behind.
+        self._widened: Tensor | None = None
+        self.sum = Sum(param)
+        self.arrivals = Arrivals()
+        _slots[id(param)] = self
+
+    def release(self) -> None:
+        self.sum.stop()
+        self.arrivals.stop()
+        _slots.pop(id(self.param), None)
+
+    @property
+    def name(self) -> str:
+        return f"a weight of shape {tuple(self.param.shape)}" if not self.home else self.home.name
+
+    @property
+    def has_master(self) -> bool:
+        return self.master is not None and self.master.shape == self.param.shape
+
+    @property
+    def has_whole_master(self) -> bool:
+        return self.has_master and isinstance(self.format, Mastered)
+
+    @property
+    def is_fit(self) -> bool:
+        p, stored = self.param, self.format
+        if stored != formats.for_weight(self.master_option, p.dtype):
+            return False
+        if self.master is None or stored.second_dtype is None:
+            return True
+        return is_laid_out_like(p, self.master, stored.second_dtype)
+
+    def value(self) -> Tensor:
+        """The weight in full precision, as a new tensor."""
+        weight, behind = self.param.detach(), self._behind()
+        if behind is None:
+            return weight.float() if weight.dtype in HALF_DTYPES else weight.clone()
+        seen = local(weight)
+        behind = local(behind).to(seen.device)
+        if seen.dtype == self.format.dtype:
+            return sharded_like(weight, self.format.decode(seen, behind))
+        # The model has been cast. An element that is still the cast of its master takes that.
+        if not isinstance(self.format, Mastered | Plain):
+            behind = self.format.decode(seen.to(self.format.dtype), behind)
+        untouched = self.format.encode(behind)[0].to(seen.dtype) == seen
+        return sharded_like(weight, torch.where(untouched, behind, seen))
+
+    def _behind(self) -> Tensor | None:
+        p = self.param
+        behind = self._widened if p.dtype in HALF_DTYPES and self.master is None else self.master
+        return behind if behind is not None and behind.shape == p.shape else None
+
+    def assign(self, values: Tensor) -> None:
+        """Make these the master, whether or not the weight has been given them yet.
+
+        A remainder cannot tell which weight it belongs to. So they stay whole until the next `fit`.
+        """
+        p = self.param
+        if formats.for_weight(self.master_option, p.dtype).second_dtype is not None:
+            master = laid_out_like(p, values.detach(), torch.float32)
+            self.format, self.master, self._widened = Mastered(p.dtype), master, None
+
+    def expect(self, values: Tensor) -> None:
+        """`values` are about to be copied into the weight. Keep the bits that it will lose."""
+        self.follow_cast()
+        if self.master is None or not self.has_master:
+            return
+        self.assign(self.master if self.has_whole_master else self.value())
+        if values.dtype != self.param.dtype:
+            master, values = self.master, values.to(self.master.device)
+            # The master may have more bits still.
+            master.copy_(torch.where(master.to(values.dtype) == values, master, values))
+
+    def follow_cast(self) -> None:
+        if self.format.dtype != self.param.dtype and self._behind() is not None:
+            self.fit()
+
+    def fit(self) -> None:
+        """Store the weight, as it now is, in the format that was chosen for it."""
+        p, behind = self.param, self._behind()
+        wanted = formats.for_weight(self.master_option, p.dtype)
+        master = self.master if self.has_master else None
+        if wanted != self.format or (master is None and wanted.second_dtype is not None):
+            if behind is None and wanted.second_dtype is None:
+                master = None
+            else:
+                first, second = wanted.encode(local(self.value()))
+                master = None if second is None else sharded_like(p, second)
+                if behind is not None:  # only low bits move, which need not void a graph
+                    local(p).data.copy_(first)
+        if master is not None and wanted.second_dtype is not None:
+            master = laid_out_like(p, master, wanted.second_dtype)
+        had_master = self.master is not None or self._widened is not None
+        widened = p.detach() if had_master and p.dtype == torch.float32 else None
+        self.format, self.master, self._widened = wanted, master, widened

@@ -1,0 +1,92 @@
+"""What the two kinds of step share: a plan that is kept up to date."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_kit.ops import validate
+from amp_kit.ops.backend import is_capturing
+from amp_kit.parallel.shards import local, settle_gradients
+from amp_kit.step.batch import Kind
+from amp_kit.step.exchange import Exchange
+from amp_kit.step.gradients import Gradients
+from amp_kit.step.header import mark_groups
+from amp_kit.step.judge import Judge
+from amp_kit.step.plan import Plan, Reading
+from amp_kit.step.slot import Slot
+from amp_kit.step.wrapper import check_listed_once
+
+Closure = Callable[[], Any]
+
+
+class Stepper(ABC):
+    def __init__(self, optimizer: Optimizer, gradients: Gradients, judge: Judge) -> None:
+        self._optimizer, self._gradients, self._judge = optimizer, gradients, judge
+        self.exchange = Exchange(optimizer)
+        self._plan: Plan | None = None
+        self._needs: object = None
+        self._captured: set[Plan] = set()  # a graph goes on using their tables
+
+    @abstractmethod
+    def step(self, closure: Closure | None) -> tuple[Any, Tensor]:
+        """Returns the closure's loss, and the final verdict."""
+
+    def call_own_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """One that the optimizer's class adds to torch's."""
+        return method(*args, **kwargs)
+
+    def set_aside(self, work: Closure) -> Any:
+        """Runs `work` on the model's own weights, while stand-ins are shown."""
+        self.exchange.hide()
+        return work()
+
+    @abstractmethod
+    def _prepare(self, slot: Slot, group: dict[str, Any]) -> Kind | None:
+        """Makes a weight ready for a step. It may leave out one that has no gradient."""
+
+    def _needs_of_groups(self) -> object:
+        """Whatever in the groups' settings decides what `_prepare` returns."""
+        return None
+
+    def _adopt(self, plan: Plan) -> None:  # noqa: B027 (a stepper need not have tables of its own)
+        """Build what this kind of step adds to a new plan."""
+
+    def _read(self) -> Reading:
+        """Finds this step's gradients. It makes all state first, so a failure changes no weight."""
+        settle_gradients(self._gradients.parameters())
+        plan, needs = self._plan, self._needs_of_groups()
+        reading = plan.read() if plan is not None and needs == self._needs else None
+        is_new = reading is None
+        if reading is None:
+            self._plan = None
+            reading = self._build().read()
+            assert reading is not None
+            self._adopt(reading.plan)
+        capturing = is_capturing(reading.plan.device)
+        if capturing:
+            self._captured.add(reading.plan)
+        # Tables that are uploaded during a capture get there only when the graph is replayed.
+        if is_new and not capturing:
+            self._plan, self._needs = reading.plan, needs
+        return reading
+
+    def _build(self) -> Plan:
+        optimizer = self._optimizer
+        check_listed_once(optimizer)
+        mark_groups(optimizer)  # the groups may have been edited by hand
+        slots = self._gradients.adopt_parameters()
+        return Plan(optimizer, slots, self._prepare, self._judge.recipe.groups)
+
+
+def check_weight(slot: Slot) -> None:
+    """Before anything reads it, since torch would crash on a storage that was freed."""
+    p = slot.param
+    validate.check_readable(local(p), f"The weight {slot.name!r}")
+    if p.grad is not None and (p.grad.shape, p.grad.device) != (p.shape, p.device):
+        raise ValueError(
+            f"The weight {slot.name!r} has another shape or device than its gradient. "
+            "After replacing a weight's data, call zero_grad() and run the backward pass again."
+        )

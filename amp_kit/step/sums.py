@@ -1,0 +1,96 @@
+"""Sums the gradients of a half weight in fp32, behind a half `p.grad`.
+
+DDP and torch.compile refuse a gradient whose dtype is not its weight's. So `p.grad` shows the sum
+rounded, and as with a master, whatever is written to it is the truth.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from amp_kit.formats import HALF_DTYPES, Mastered
+from amp_kit.parallel.groups import is_distributed
+from amp_kit.parallel.shards import local
+from amp_kit.step.arrivals import add_hook
+
+
+class Sum:
+    def __init__(self, param: Tensor) -> None:
+        self._param = param
+        self._total: Tensor | None = None
+        self._agreed = False  # whether the total is the same on all replicas
+        self._hook: RemovableHandle | None = None
+
+    @property
+    def is_kept(self) -> bool:
+        return self._hook is not None
+
+    def start(self) -> None:
+        if not self.is_kept and self._param.dtype in HALF_DTYPES:
+            self._hook = add_hook(self._param, Tensor.register_hook, _weakly(self._on_arriving))
+
+    def stop(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook = self._total = None
+
+    def total(self, shown: Tensor) -> Tensor:
+        """The sum behind `shown`, which is this rank's part of `p.grad` or a copy of it."""
+        if self._total is None:
+            return shown.float()
+        return Mastered(shown.dtype).decode(shown, self._total.to(shown.device))
+
+    def agree(self, total: Tensor) -> None:
+        self._total, self._agreed = total, True
+
+    def take(self) -> Tensor | None:
+        """The sum, if it has bits to add to `p.grad`. It is forgotten in any case."""
+        # Ranks may have averaged p.grad by hand, and their own low bits would part them again.
+        usable = self._total is not None and (self._agreed or not is_distributed())
+        grad = self._param.grad
+        taken = self.total(local(grad)) if usable and grad is not None else None
+        self.forget()
+        return taken
+
+    def forget(self) -> None:
+        self._total, self._agreed = None, False
+
+    def _on_arriving(self, _: Tensor) -> None:
+        # A tensor's hook also runs in autograd.grad, and before the user's. A node's does not.
+        node: Any = torch.autograd.graph.get_gradient_edge(self._param).node
+        if id(self) not in node.metadata:
+            node.metadata[id(self)] = True
+            node.register_prehook(_weakly(self._add))
+
+    def _add(self, arriving: tuple[Tensor | None]) -> Any:
+        if (new := arriving[0]) is None:
+            return None
+        old = self._param.grad
+        if not self.is_kept or not _can_sum(old, new):
+            self.forget()
+            return None
+        self._total, self._agreed = self.total(local(old)).add_(local(new)), False
+        local(old).copy_(self._total)
+        return (torch.zeros_like(new),)  # autograd goes on to add this
+
+
+def _can_sum(old: Tensor | None, new: Tensor) -> bool:
+    if old is None or old.dtype not in HALF_DTYPES or torch.is_grad_enabled():  # create_graph
+        return False
+    alike = getattr(old, "placements", None) == getattr(new, "placements", None)
+    return alike and old.layout == new.layout == torch.strided
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The garbage collector cannot see a cycle that runs through autograd's nodes."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> Any:
+        alive = reference()
+        return None if alive is None else alive(*args)
+
+    return call

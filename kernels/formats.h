@@ -1,0 +1,57 @@
+// Reads and writes fp32 values in any format. amp_kit/formats has the twins, in the same order.
+#pragma once
+
+#include "formats/plain.h"
+#include "formats/split.h"
+#include "formats/stochastic.h"
+
+namespace amp_kit {
+namespace {
+
+// One value of a row. Where its format is a compile-time constant, the branches on it vanish.
+template <class... Formats>
+struct ColumnOf {
+  Buffers buffers;
+  u32 format;
+
+  template <int N>
+  AMP_INLINE ColumnOf(const Row<N>& row, int column)
+      : buffers{row.data[column], column + 1 < N ? row.data[column + 1] : nullptr},
+        format(row.format(column)) {}
+
+  AMP_INLINE bool present() const { return format != kAbsent; }
+
+  AMP_INLINE bool needs_noise() const {
+    u32 code = 0;
+    return ((format == ++code && Formats::kNeedsNoise) || ...);
+  }
+
+  // Zeros, if it is absent.
+  template <class L>
+  AMP_INLINE typename L::F load(i64 i) const {
+    typename L::F x{};
+    u32 code = 0;
+    (void)((format == ++code && (x = Formats::template load<L>(buffers, i), true)) || ...);
+    return x;
+  }
+
+  template <class L>
+  AMP_INLINE void store(i64 i, const typename L::F& x,
+                        const typename L::U& noise = typename L::U{}) const {
+    u32 code = 0;
+    (void)((format == ++code && (Formats::template store<L>(buffers, i, x, noise), true)) || ...);
+  }
+};
+
+using PlainColumn = ColumnOf<Fp32, Fp16, Bf16>;
+using Column = ColumnOf<Fp32, Fp16, Bf16, Mastered<Fp16>, Mastered<Bf16>, Split, Stochastic>;
+
+// What a load would give after a store of x in a plain format.
+template <class L>
+AMP_INLINE typename L::F rounded(u32 format, const typename L::F& x) {
+  if (format == kFp16) return Fp16::decode<L>(Fp16::encode<L>(x));
+  return format == kBf16 ? Bf16::decode<L>(Bf16::encode<L>(x)) : x;
+}
+
+}  // namespace
+}  // namespace amp_kit

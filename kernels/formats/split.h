@@ -1,0 +1,33 @@
+#pragma once
+
+#include "formats/plain.h"
+
+namespace amp_kit {
+namespace {
+
+// A bf16 weight and an int16 remainder: the bits of the fp32 value, less those of the weight.
+struct Split {
+  static constexpr bool kNeedsNoise = false;
+
+  template <class L>
+  static AMP_INLINE typename L::F load(const Buffers& at, i64 i) {
+    const auto seen = Bf16::load<L>(at, i);
+    const auto bits = L::bits(seen);
+    const auto rest = L::as_upper(read_at<typename L::H, u16>(at.second, i)) >> 16u;
+    const auto whole = L::floats(bits + (rest ^ kHalfStep) - kHalfStep);
+    // A zero, inf or NaN may have been written over the weight, and takes no remainder.
+    return L::select((bits & 0x7fffffffu) - 1u > 0x7f7ffffeu, seen, whole);
+  }
+
+  // Ties go away from zero: to even, there would be 65,537 remainders.
+  template <class L>
+  static AMP_INLINE void store(const Buffers& at, i64 i, const typename L::F& x,
+                               const typename L::U&) {
+    const auto bits = nudged<L>(x, kHalfStep);
+    write(static_cast<u16*>(at.second) + i, L::upper((bits ^ kHalfStep) << 16u));
+    write(static_cast<u16*>(at.first) + i, L::upper(bits));
+  }
+};
+
+}  // namespace
+}  // namespace amp_kit
