@@ -1,6 +1,8 @@
 """Tells whether tensors still lie where a table says, and finds each step's gradients."""
 
 import array
+import operator
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +11,8 @@ from amp_kit._torch import PLAIN_TYPES
 from amp_kit.ops import abi, cpu
 from amp_kit.ops.rows import address_of_values, native_reader, same_layout
 
+# Tensors, or dicts and the key under which each has its tensor.
+Column = list[Any] | tuple[list[Any], str]
 # For each format's code, the addresses of the tensors that have it, with 0 for the rest. Then the
 # indices of the Nones, and of those that no kernel can take.
 Located = tuple[dict[int, bytes], list[int], list[int]]
@@ -17,14 +21,14 @@ Located = tuple[dict[int, bytes], list[int], list[int]]
 class Watch(Protocol):
     """It keeps no tensor or storage alive, so memory that the user lets go of is freed at once."""
 
-    def holds(self, columns: abi.Columns) -> bool:
+    def holds(self, columns: Sequence[Column]) -> bool:
         """Whether these have the same addresses, dtypes and layouts, in whole storages."""
 
     def locate(self, tensors: list[Any]) -> Located:
         """For tensors that should be laid out like the first column's."""
 
 
-def watch(columns: abi.Columns, device: torch.device) -> Watch:
+def watch(columns: Sequence[Column], device: torch.device) -> Watch:
     """Each column holds tensors that a kernel can take, and Nones."""
     reader = native_reader(device)
     found: Watch = cpu.extension.Watch(reader, columns) if reader else PythonWatch(columns, device)
@@ -34,15 +38,15 @@ def watch(columns: abi.Columns, device: torch.device) -> Watch:
 class PythonWatch:
     """The same as kernels/cpu/watch.cpp, for when that is not built."""
 
-    def __init__(self, columns: abi.Columns, device: torch.device) -> None:
+    def __init__(self, columns: Sequence[Column], device: torch.device) -> None:
         self._device = device
-        self._seen = [list(map(_place, column)) for column in columns]
-        self._layouts = [torch.empty_like(x, device="meta") for x in columns[0]]
+        self._seen = _places(columns)
+        self._layouts = [torch.empty_like(x, device="meta") for x in tensors_in(columns[0])]
 
-    def holds(self, columns: abi.Columns) -> bool:
+    def holds(self, columns: Sequence[Column]) -> bool:
         try:
-            return self._seen == [list(map(_place, column)) for column in columns]
-        except RuntimeError:  # one has no storage or no strides
+            return self._seen == _places(columns)
+        except (KeyError, TypeError, RuntimeError):  # one is gone, or has no storage or strides
             return False
 
     def locate(self, tensors: list[Any]) -> Located:
@@ -68,6 +72,17 @@ class PythonWatch:
             return address_of_values(tensor) if fits else 0
         except RuntimeError:
             return 0
+
+
+def tensors_in(column: Column) -> list[Any]:
+    if isinstance(column, list):
+        return column
+    holders, key = column
+    return list(map(operator.itemgetter(key), holders))
+
+
+def _places(columns: Sequence[Column]) -> list[list[Any]]:
+    return [list(map(_place, tensors_in(column))) for column in columns]
 
 
 def _place(x: Any) -> Any:

@@ -50,7 +50,8 @@ def marks_on(params: list[Tensor]) -> object:
     world = dist.group.WORLD if is_distributed() else None
     keys = _TIED_KEYS if world is None else (*_TIED_KEYS, *_SHARDED_KEYS)
     marks = list(map(vars, params))
-    return id(world), [list(map(dict.get, marks, itertools.repeat(key))) for key in keys]
+    in_use = set(keys).intersection(itertools.chain.from_iterable(marks))
+    return id(world), {key: list(map(dict.get, marks, itertools.repeat(key))) for key in in_use}
 
 
 def is_tied_copy(p: Tensor) -> bool:

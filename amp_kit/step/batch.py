@@ -10,13 +10,12 @@ from amp_kit.ops import abi, reference
 from amp_kit.ops.backend import launch
 from amp_kit.ops.kernels.norm import NORM, NormArgs
 from amp_kit.ops.table import Table
-from amp_kit.ops.watch import watch
+from amp_kit.ops.watch import Column, tensors_in, watch
 from amp_kit.parallel.shards import all_local, locals_of
 from amp_kit.step.slot import Slot
 
 State = Mapping[Tensor, Any]
 gradient_of = operator.attrgetter("grad")
-_master_of = operator.attrgetter("master")
 
 
 class Kind(NamedTuple):
@@ -31,19 +30,18 @@ class Member(NamedTuple):
     group: int
 
 
-def gather(kind: Kind, slots: list[Slot], params: list[Tensor], state: State) -> abi.Columns:
+def _buffers(kind: Kind, params: list[Tensor], slots: list[Any], states: list[Any]) -> list[Column]:
     """The weights, their masters, and a column for each key that is in use."""
-    columns: abi.Columns = [params, list(map(_master_of, slots))]
-    if any(kind.keys):
-        states: list[Any] = list(map(state.get, params))
-        columns += [list(map(operator.itemgetter(key), states)) for key in kind.keys if key]
-    return columns
+    return [params, (slots, "master"), *((states, key) for key in kind.keys if key)]
 
 
-def spread(kind: Kind, grads: list[Any], gathered: abi.Columns) -> abi.Columns:
-    """All of the kernel's columns."""
-    in_use, absent = iter(gathered[2:]), [None] * len(grads)
-    return [grads, *gathered[:2], *(next(in_use) if key else absent for key in kind.keys)]
+def kernel_columns(kind: Kind, slots: list[Slot], grads: list[Any], state: State) -> abi.Columns:
+    """This rank's part of every operand."""
+    params = [slot.param for slot in slots]
+    buffers = _buffers(kind, params, list(map(vars, slots)), list(map(state.get, params)))
+    weights, masters, *rest = (locals_of(tensors_in(column)) for column in buffers)
+    in_use, absent = iter(rest), [None] * len(slots)
+    return [locals_of(grads), weights, masters, *(next(in_use) if k else absent for k in kind.keys)]
 
 
 class Batch:
@@ -58,25 +56,30 @@ class Batch:
         self.params = [slot.param for slot in self.slots]
         self.device = locals_of(self.params[:1])[0].device
         self._sharded = not all_local(self.params)
-        self._watch = watch(self._gather(state), self.device)
+        self._slot_attributes = list(map(vars, self.slots))
+        # Where each weight is among the state's keys. Hashing a tensor would take a call to Python.
+        places = {id(p): place for place, p in enumerate(state)} if any(kind.keys) else None
+        self._state_places = [places[id(p)] for p in self.params] if places else []
+        self._watch = watch(self._buffers(list(state.values())), self.device)
         rows[:, abi.INDEX] = range(len(members))
         self._norm_table = Table(NORM, self.device, rows[:, : abi.ROW_HEADER + 1])
 
-    def _gather(self, state: State) -> abi.Columns:
-        columns = gather(self.kind, self.slots, self.params, state)
-        return list(map(locals_of, columns)) if self._sharded else columns
+    def _buffers(self, states: list[Any]) -> list[Column]:
+        states = list(map(states.__getitem__, self._state_places))
+        buffers = _buffers(self.kind, self.params, self._slot_attributes, states)
+        return [locals_of(tensors_in(column)) for column in buffers] if self._sharded else buffers
 
-    def columns_if_unchanged(self, state: State) -> abi.Columns | None:
+    def is_unchanged(self, states: list[Any]) -> bool:
+        """Given the values of a state that still has the same keys."""
         try:
-            columns = self._gather(state)
+            return self._watch.holds(self._buffers(states))
         except (KeyError, TypeError):  # some state is gone
-            return None
-        return columns if self._watch.holds(columns) else None
+            return False
 
-    def locate(self, columns: abi.Columns, grads: list[Any] | None = None) -> "Located":
+    def locate(self, grads: list[Any] | None = None) -> "Located":
         grads = list(map(gradient_of, self.params)) if grads is None else grads
         grads = locals_of(grads) if self._sharded else grads
-        return Located(self, columns, grads, *self._watch.locate(grads))
+        return Located(self, grads, *self._watch.locate(grads))
 
     def measure(self, located: "Located", norms: Tensor) -> None:
         args = NormArgs(norms, 2)
@@ -86,14 +89,17 @@ class Batch:
 
 
 class Located(NamedTuple):
-    """A batch's tensors in one step. Holding them keeps their memory where the tables say."""
+    """A batch's gradients in one step."""
 
     batch: Batch
-    columns: abi.Columns
     grads: list[Any]
     addresses: dict[int, bytes]  # of the gradients in each format, with 0 for the other rows
     missing: list[int]
     odd: list[int]  # the rows whose gradient no kernel can take: sparse, or with other strides
+
+    def columns(self, state: State) -> abi.Columns:
+        """For a kernel's twin."""
+        return kernel_columns(self.batch.kind, self.batch.slots, self.grads, state)
 
     def weights_with_gradients(self) -> list[Tensor]:
         pairs = zip(self.batch.params, self.grads, strict=True)

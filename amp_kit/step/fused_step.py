@@ -20,7 +20,7 @@ from amp_kit.parallel.shards import local, locals_of, note_writes
 from amp_kit.recipe import Recipe
 from amp_kit.rules import RULES, Rule, rule_for
 from amp_kit.step import moments
-from amp_kit.step.batch import Batch, Kind, Located, gather, rows_in, spread
+from amp_kit.step.batch import Batch, Kind, Located, kernel_columns, rows_in
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.judge import Judge
 from amp_kit.step.plan import Plan, Reading
@@ -90,7 +90,7 @@ class FusedStepper(Stepper):
         for code, addresses in located.addresses.items():
             if launch(table, code | (kernel.codes or 0), addresses, args):
                 continue
-            columns, rows = spread(batch.kind, located.grads, located.columns), rows_in(addresses)
+            columns, rows = located.columns(self._optimizer.state), rows_in(addresses)
             for group, own in zip(groups, args.settings, strict=True):
                 in_group = [row for row in rows if batch.members[row].group == group]
                 reference.run(kernel, columns, in_group, args._replace(settings=[own]))
@@ -107,9 +107,8 @@ class FusedStepper(Stepper):
         return alike
 
     def _columns(self, kind: Kind, slots: list[Slot]) -> abi.Columns:
-        params = [slot.param for slot in slots]
-        gathered = gather(kind, slots, params, self._optimizer.state)
-        return list(map(locals_of, spread(kind, [p.grad for p in params], gathered)))
+        grads = [slot.param.grad for slot in slots]
+        return kernel_columns(kind, slots, grads, self._optimizer.state)
 
     def _needs_of_groups(self) -> object:
         rule, groups = self._rule, self._optimizer.param_groups
@@ -167,7 +166,7 @@ def _rate_on(device: torch.device, rate: Tensor) -> Tensor:
 
 def _regularized(located: Located) -> Located:
     """With a dense copy, laid out like its weight, of each gradient that no kernel can take."""
-    grads, weights = list(located.grads), located.columns[0]
+    grads, weights = list(located.grads), locals_of(located.batch.params)
     for row in located.odd:
         check_weight(located.batch.slots[row])
         grad = grads[row]
@@ -176,4 +175,4 @@ def _regularized(located: Located) -> Located:
         dtype = grad.dtype if plain and grad.dtype in abi.PLAIN_CODES else torch.float32
         values = grad if plain else reference.dense(grad)
         grads[row] = torch.empty_like(weights[row], dtype=dtype).copy_(values)
-    return located.batch.locate(located.columns, grads)
+    return located.batch.locate(grads)

@@ -16,7 +16,7 @@ from amp_kit.ops.kernels.judge import FACTOR
 from amp_kit.ops.kernels.stand_ins import FillArgs
 from amp_kit.ops.table import Table
 from amp_kit.parallel.shards import writable_gradients
-from amp_kit.step.batch import Batch, Located, rows_in, spread
+from amp_kit.step.batch import Batch, Located, rows_in
 from amp_kit.step.exchange import Exchange, Pairing
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.plan import Plan, Reading
@@ -105,7 +105,7 @@ class Lending:
         table, kind = self._tables[located.batch], located.batch.kind
         for code, addresses in located.addresses.items():
             if not launch(table, code | (kind.kernel.codes or 0), addresses, args):
-                columns = spread(kind, located.grads, located.columns)
+                columns = located.columns({})
                 reference.run(kind.kernel, columns, rows_in(addresses), args)
 
     @torch.no_grad()
@@ -115,7 +115,7 @@ class Lending:
         self._exchange.hide()
         state = self._optimizer.state
         for stand_ins in lent:
-            rows = stand_ins.write_back(state, all_moved=all_moved)
+            rows = stand_ins.write_back(all_moved=all_moved)
             stand_ins.pass_on_gradients()
             stand_ins.release()
             if len(state) < len(self._listed) and stand_ins.slots[0].master is not None:
@@ -153,7 +153,7 @@ def _without_graphs(located: Located) -> Located:
     for row in with_graphs:
         grads[row] = None
     odd = sorted({*located.odd, *with_graphs})
-    addresses = located.batch.locate(located.columns, grads).addresses
+    addresses = located.batch.locate(grads).addresses
     return located._replace(addresses=addresses, odd=odd)
 
 
@@ -173,4 +173,4 @@ def _on_copies(located: Located) -> Located:
         for p in map(located.batch.params.__getitem__, rows_in(addresses)):
             assert p.grad is not None
             p.grad = p.grad.clone()
-    return _without_graphs(located.batch.locate(located.columns))
+    return _without_graphs(located.batch.locate())

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ from amp_kit.parallel.marks import marks_on
 from amp_kit.parallel.reduction import Reduction
 from amp_kit.parallel.shards import local, locals_of
 from amp_kit.parallel.wrappers import check_still_in_model
-from amp_kit.step.batch import Batch, Kind, Located, Member, gather, gradient_of, spread
+from amp_kit.step.batch import Batch, Kind, Located, Member, gradient_of, kernel_columns
 from amp_kit.step.slot import Slot
 
 _requires_grad = operator.attrgetter("requires_grad")
@@ -95,6 +95,8 @@ class Plan:
             for alike in _launchable(members):
                 self._add_batch(kind, device, alike)
 
+        uses_state = any(any(batch.kind.keys) for batch in self.batches)
+        self._state_keys = list(optimizer.state) if uses_state else None
         members = [*(member for batch in self.batches for member in batch.members), *self.loose]
         self.size = len(members)
         first = members[0].slot.param if members else next(iter(self._params), None)
@@ -110,9 +112,9 @@ class Plan:
 
     def _add_batch(self, kind: Kind, device: torch.device, members: list[Member]) -> None:
         state, slots = self._optimizer.state, [member.slot for member in members]
-        gathered = list(map(locals_of, gather(kind, slots, [slot.param for slot in slots], state)))
         # Each weight stands for its gradient, which comes and goes.
-        rows, rejected = describe(kind.kernel, spread(kind, gathered[0], gathered), device)
+        columns = kernel_columns(kind, slots, [slot.param for slot in slots], state)
+        rows, rejected = describe(kind.kernel, columns, device)
         self.loose += [members[index] for index in rejected]
         if len(rows):
             taken = [members[index] for index in rows[:, abi.INDEX].tolist()]
@@ -142,19 +144,21 @@ class Plan:
             return None
         if list(itertools.compress(self._idle, self._idle_are_trainable())) != self._trainable_idle:
             return None
-        located, state = [], self._optimizer.state
-        for batch in self.batches:
-            if (columns := batch.columns_if_unchanged(state)) is None:
+        states = []
+        if self._state_keys is not None:
+            state = self._optimizer.state
+            if not _are_same(state, self._state_keys):
                 return None
-            located.append(batch.locate(columns))
+            states = list(state.values())
+        if not all(batch.is_unchanged(states) for batch in self.batches):
+            return None
+        located = [batch.locate() for batch in self.batches]
         self._check_unreached(located)
         return Reading(self, located)
 
     def _lists_the_same(self) -> bool:
         listed = [group["params"] for group in self._optimizer.param_groups]
-        if list(map(len, listed)) != list(map(len, self._listed)):
-            return False
-        return all(map(operator.is_, itertools.chain(*listed), self._params))
+        return len(listed) == len(self._listed) and all(map(_are_same, listed, self._listed))
 
     def _check_unreached(self, located: list[Located]) -> None:
         unreached = [each.batch.slots[row] for each in located for row in each.missing]
@@ -162,6 +166,10 @@ class Plan:
         for slot in (*unreached, *self._trainable_idle):
             if (home := slot.home) is not None and slot.param.requires_grad:
                 check_still_in_model(slot.param, home.table.get(home.key), home.name)
+
+
+def _are_same(now: Collection[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _launchable(members: list[Member]) -> Iterator[list[Member]]:

@@ -15,7 +15,7 @@ from amp_kit.ops.backend import launch
 from amp_kit.ops.kernels.stand_ins import WRITE_BACK, FillArgs, WriteBackArgs
 from amp_kit.ops.table import Table
 from amp_kit.parallel.shards import is_dtensor, like, local, locals_of, note_writes, scale_into
-from amp_kit.step.batch import Batch, Located, State, gradient_of, rows_in
+from amp_kit.step.batch import Batch, Located, gradient_of, rows_in
 from amp_kit.step.gradients import without_graph
 from amp_kit.step.scratch import Scratch, offsets_for
 from amp_kit.step.slot import Slot
@@ -100,7 +100,7 @@ class StandIns:
         if rest := located.missing + located.odd:
             chosen = np.zeros(len(self.weights), np.int64)
             chosen[rest] = self._fill_table.rows[rest, abi.ROW_HEADER]
-            without = located._replace(grads=located.columns[0])
+            without = located._replace(grads=locals_of(self.weights))
             self._launch_fill(
                 formats, chosen.tobytes(), FillArgs(None, None, storage), without, None
             )
@@ -111,7 +111,7 @@ class StandIns:
         if not launch(self._fill_table, codes, addresses, args):
             wide_grads = [None] * len(self.weights) if wide is None else locals_of(wide)
             values = [shard.data for shard in self._shards]  # so that no version moves
-            columns: abi.Columns = [at.grads, *at.columns, wide_grads, values]
+            columns: abi.Columns = [*at.columns({})[:_GRADIENT], wide_grads, values]
             reference.run(self._fill_table.kernel, columns, rows_in(addresses), args)
 
     def give(self, row: int, grad: Tensor) -> None:
@@ -155,7 +155,7 @@ class StandIns:
         if sources:
             scale_into(sources, targets, 1.0)
 
-    def write_back(self, state: State, *, all_moved: bool) -> list[int]:
+    def write_back(self, *, all_moved: bool) -> list[int]:
         """One launch. Returns the rows whose weights may have changed."""
         rows = list(range(len(self.weights)))
         now = _torch.versions(self.weights)
@@ -166,7 +166,7 @@ class StandIns:
             return []
         device = self._shards[0].device
         changed = torch.empty(len(now), dtype=reference.widest_dtype(device), device=device)
-        if len(rows) < len(now) or not self._launch_write_back(state, changed):
+        if len(rows) < len(now) or not self._launch_write_back(changed):
             self._write_back_one_by_one(rows, changed)
         if not (all_moved and len(self._present) == len(now)):
             # A method that only reads, or a head that was idle, must spoil no graph.
@@ -175,9 +175,9 @@ class StandIns:
         note_writes(self.weights if len(rows) == len(now) else [self.weights[row] for row in rows])
         return rows
 
-    def _launch_write_back(self, state: State, changed: Tensor) -> bool:
+    def _launch_write_back(self, changed: Tensor) -> bool:
         """The optimizer's own code has run since the plan was checked, so check it again."""
-        if self._batch is None or self._batch.columns_if_unchanged(state) is None:
+        if self._batch is None or not self._batch.is_unchanged([]):
             return False
         if list(map(Tensor.data_ptr, self._shards)) != self._addresses:
             return False

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from amp_kit.ops import validate
 from amp_kit.ops.backend import is_capturing
+from amp_kit.parallel.groups import is_distributed
 from amp_kit.parallel.shards import local, settle_gradients
 from amp_kit.step.batch import Kind
 from amp_kit.step.exchange import Exchange
@@ -56,7 +57,8 @@ class Stepper(ABC):
 
     def _read(self) -> Reading:
         """Finds this step's gradients. It makes all state first, so a failure changes no weight."""
-        settle_gradients(self._gradients.parameters())
+        if is_distributed():
+            settle_gradients(self._gradients.parameters())
         plan, needs = self._plan, self._needs_of_groups()
         reading = plan.read() if plan is not None and needs == self._needs else None
         is_new = reading is None

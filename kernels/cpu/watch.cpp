@@ -2,10 +2,62 @@
 
 namespace amp_kit {
 
+namespace {
+
+// After a backward pass, none of torch's objects is in the cache, and waiting for each in turn
+// would take most of a check's time.
+constexpr size_t kAhead = 8;
+
+void prefetch([[maybe_unused]] const void* address) {
+#ifdef __GNUC__
+  __builtin_prefetch(address);
+#endif
+}
+
+const char* inside(nb::handle object) {
+  return reinterpret_cast<const char*>(nb::cast<uintptr_t>(object.attr("_cdata")));
+}
+
+class Column {
+ public:
+  explicit Column(nb::handle column) {
+    const bool is_pair = nb::isinstance<nb::tuple>(column);
+    items_ = nb::cast<nb::list>(is_pair ? nb::object(column[0]) : nb::borrow(column));
+    if (is_pair) key_ = column[1];
+  }
+
+  size_t size() const { return items_.size(); }
+  PyObject* item(size_t i) const { return PyList_GetItem(items_.ptr(), Py_ssize_t(i)); }
+
+  // Null if its dict or its key is gone.
+  nb::handle tensor(size_t i) const {
+    if (!key_.is_valid()) return item(i);
+    return PyDict_Check(item(i)) ? PyDict_GetItem(item(i), key_.ptr()) : nullptr;
+  }
+
+ private:
+  nb::list items_;
+  nb::object key_;
+};
+
+}  // namespace
+
+void Watch::Seen::prefetch() const {
+  if (!storage.is_valid()) return;
+  for (const char* address : {tensor_object, tensor_inside, tensor_inside + 64, tensor_inside + 128,
+                              storage_object, storage_inside, storage_inside + 64}) {
+    amp_kit::prefetch(address);
+  }
+  amp_kit::prefetch(storage.ptr());
+}
+
 Watch::Watch(const Reader& reader, nb::list columns) : reader_(reader) {
-  for (nb::handle column : columns) {
+  for (nb::handle each : columns) {
+    const Column column(each);
     columns_.emplace_back();
-    for (nb::handle tensor : nb::cast<nb::list>(column)) {
+    for (size_t i = 0; i < column.size(); ++i) {
+      const nb::handle tensor = column.tensor(i);
+      if (!tensor.is_valid()) throw nb::value_error("a tensor is missing");
       Seen& seen = columns_.back().emplace_back();
       if (tensor.is_none()) continue;
       DLTensor& t = seen.view;
@@ -17,6 +69,9 @@ Watch::Watch(const Reader& reader, nb::list columns) : reader_(reader) {
       const nb::object storage = reader_.storage(tensor);
       seen.storage = nb::weakref(storage);
       seen.capacity = nb::len(storage);
+      seen.tensor_object = reinterpret_cast<const char*>(tensor.ptr());
+      seen.storage_object = reinterpret_cast<const char*>(storage.ptr());
+      seen.tensor_inside = inside(tensor), seen.storage_inside = inside(storage);
     }
   }
   if (columns_.empty()) throw nb::value_error("there are no columns");
@@ -30,6 +85,7 @@ bool Watch::is_laid_out_as(const Seen& seen, const DLTensor& t) const {
 }
 
 bool Watch::is_unchanged(const Seen& seen, nb::handle tensor) const {
+  if (!tensor.is_valid()) return false;
   if (!seen.storage.is_valid() || tensor.is_none()) {
     return !seen.storage.is_valid() && tensor.is_none();
   }
@@ -46,11 +102,12 @@ bool Watch::is_unchanged(const Seen& seen, nb::handle tensor) const {
 bool Watch::holds(nb::list columns) const {
   if (columns.size() != columns_.size()) return false;
   for (size_t c = 0; c < columns_.size(); ++c) {
-    const auto tensors = nb::cast<nb::list>(columns[c]);
-    if (tensors.size() != columns_[c].size()) return false;
-    const Seen* seen = columns_[c].data();
-    for (nb::handle tensor : tensors) {
-      if (!is_unchanged(*seen++, tensor)) return false;
+    const Column column(columns[c]);
+    const std::vector<Seen>& seen = columns_[c];
+    if (column.size() != seen.size()) return false;
+    for (size_t i = 0; i < seen.size(); ++i) {
+      if (i + kAhead < seen.size()) seen[i + kAhead].prefetch(), prefetch(column.item(i + kAhead));
+      if (!is_unchanged(seen[i], column.tensor(i))) return false;
     }
   }
   return true;

@@ -10,7 +10,8 @@ namespace amp_kit {
 // It keeps no tensor or storage alive, so memory that the user lets go of is freed at once.
 class Watch {
  public:
-  // Each column is a list of tensors that a kernel can take, and Nones.
+  // A column is a list of tensors that a kernel can take, and Nones. Or it is a pair of a list of
+  // dicts and a key, under which each dict has its tensor.
   Watch(const Reader& reader, nb::list columns);
 
   // Whether these have the same addresses, dtypes, shapes and strides, in the same whole storages.
@@ -27,6 +28,10 @@ class Watch {
     size_t layout;        // where they begin there
     nb::object storage;   // a weak reference; null for a None
     Py_ssize_t capacity;  // of the storage, in bytes
+    // Where the objects that a check reads lay at first. They are only ever prefetched.
+    const char *tensor_object, *tensor_inside, *storage_object, *storage_inside;
+
+    void prefetch() const;
   };
 
   bool is_laid_out_as(const Seen& seen, const DLTensor& t) const;
