@@ -1,9 +1,12 @@
 """Every use of a private part of torch, so that a new torch release has one file to check."""
 
+import ctypes
 import inspect
 import itertools
 import operator
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,6 +60,14 @@ def versions_or_none(tensors: list[Tensor | None]) -> list[int | None]:
 def storage_users(storage: torch.UntypedStorage) -> int:
     """Goes up with each tensor that lies in it."""
     return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def storage_getters() -> list[int]:
+    """Where torch's stable C interface has its functions for a storage's size and an offset."""
+    on_windows = Path(torch.__file__).with_name("lib") / "torch_cpu.dll"
+    library = ctypes.CDLL(str(on_windows) if sys.platform == "win32" else torch._C.__file__)
+    getters = library.aoti_torch_get_storage_size, library.aoti_torch_get_storage_offset
+    return [ctypes.cast(getter, ctypes.c_void_p).value or 0 for getter in getters]
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -16,11 +16,26 @@ from amp_kit.ops import cpu
 
 TENSORS, ELEMENTS = 600, 64
 NO_RULE = partial(torch.optim.RMSprop, foreach=True)
+
+
+class OwnAdamW(torch.optim.AdamW):
+    """A subclass has no fused rule."""
+
+
+OWN_ADAMW = partial(OwnAdamW, foreach=True)
 # Each contender, and the one that its time is divided by. amp_kit always clips.
 CONTENDERS = {
     "torch: clip and fused AdamW": (torch_fused, None),
     "amp_kit: AdamW": (ours, "torch: clip and fused AdamW"),
     "amp_kit: AdamW, without the extension": (ours, "torch: clip and fused AdamW"),
+    "torch: clip and foreach AdamW": (
+        partial(torch_foreach, optimizer=OWN_ADAMW, clips=True),
+        None,
+    ),
+    "amp_kit: a subclass of AdamW": (
+        partial(ours, optimizer=OWN_ADAMW),
+        "torch: clip and foreach AdamW",
+    ),
     "torch: foreach RMSprop": (partial(torch_foreach, optimizer=NO_RULE, clips=False), None),
     "torch: clip and foreach RMSprop": (
         partial(torch_foreach, optimizer=NO_RULE, clips=True),

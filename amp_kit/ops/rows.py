@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_kit._torch import PLAIN_TYPES
+from amp_kit._torch import PLAIN_TYPES, storage_getters
 from amp_kit.ops import abi, cpu
 
 _DLPACK_DEVICES = {"cpu": 1, "cuda": 2}
@@ -24,8 +24,10 @@ def native_reader(device: torch.device) -> Any:
 
 @functools.cache
 def _reader(extension: Any, api: Any, device: torch.device) -> Any:
+    if not extension.can_read(api):
+        return None
     where = _DLPACK_DEVICES[device.type], device.index or 0
-    return extension.Reader(api, PLAIN_TYPES, *where) if extension.can_read(api) else None
+    return extension.Reader(api, *storage_getters(), PLAIN_TYPES, *where)
 
 
 def describe(

@@ -42,7 +42,12 @@ def check_readable(tensor: Tensor, where: str) -> None:
         return
     if type(tensor) not in _torch.PLAIN_TYPES and tensor.untyped_storage().device.type == "meta":
         raise ValueError(f"{where} is a fake tensor and has no data. Pass a real one.")
-    if storage_is_short(tensor, overlap.extent(tensor)):
+    check_storage(tensor, where)
+
+
+def check_storage(tensor: Tensor, where: str) -> None:
+    extent = tensor.numel() if tensor.is_contiguous() else overlap.extent(tensor)
+    if extent and storage_is_short(tensor, extent):
         raise ValueError(f"{where} has had its storage freed or shrunk. Restore it first.")
 
 

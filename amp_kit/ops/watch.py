@@ -35,6 +35,15 @@ def watch(columns: Sequence[Column], device: torch.device) -> Watch:
     return found
 
 
+def unusual_tensors(dicts: list[Any]) -> list[torch.Tensor]:
+    """Of the values in these, at least the tensors that are half, lack memory or are not plain."""
+    if (reader := native_reader(torch.device("cpu"))) is not None:
+        found: list[torch.Tensor] = reader.unusual_tensors(dicts)
+        return found
+    values = (value for each in dicts if isinstance(each, dict) for value in each.values())
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
 class PythonWatch:
     """The same as kernels/cpu/watch.cpp, for when that is not built."""
 

@@ -1,6 +1,5 @@
 """What an optimizer's state must hold. torch's loader checks neither keys nor shapes."""
 
-import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,8 +9,10 @@ from torch import Tensor
 
 from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
+from amp_kit.ops import validate
 from amp_kit.ops.multi_tensor import norms
-from amp_kit.parallel.shards import is_dtensor, local
+from amp_kit.ops.watch import unusual_tensors
+from amp_kit.parallel.shards import is_dtensor, local, locals_of
 from amp_kit.step.slot import MASTER
 
 # For each class of torch.optim: the keys of every group, and of every state that is not empty.
@@ -68,11 +69,14 @@ def cast_state(optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> None:
                 state[key] = value.to(wanted)
 
 
-def widen_state(optimizer: torch.optim.Optimizer) -> None:
-    """`cast_state` to fp32, at a cost that each step can bear."""
-    values = itertools.chain.from_iterable(map(dict.values, optimizer.state.values()))
-    dtypes = set(map(getattr, values, itertools.repeat("dtype"), itertools.repeat(None)))
-    if not dtypes.isdisjoint(HALF_DTYPES):
+def prepare_state(optimizer: torch.optim.Optimizer) -> None:
+    """Before each of its own steps, which would crash on a storage that was freed."""
+    tensors = locals_of(unusual_tensors(list(optimizer.state.values())))
+    for tensor in tensors:
+        if type(tensor) in _torch.PLAIN_TYPES and tensor.layout == torch.strided:
+            validate.check_storage(tensor, "The optimizer's state")
+    # A moment may have been reset to zeros_like(p).
+    if is_torchs(optimizer) and any(tensor.dtype in HALF_DTYPES for tensor in tensors):
         cast_state(optimizer, torch.float32)
 
 

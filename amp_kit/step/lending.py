@@ -56,7 +56,7 @@ class Lending:
     def begin(self, reading: Reading, verdict: Tensor | None) -> None:
         """Without a verdict, the gradients stay as they are."""
         factor = None if verdict is None or verdict[FACTOR] == 1 else verdict[FACTOR]
-        located = [_without_graphs(each) for each in reading.located]
+        located = [_for_kernels(each) for each in reading.located]
         if factor is not None and not _are_apart(located):
             located = list(map(_on_copies, located))
         parts = [(self._of_batches.get(each.batch), each) for each in located]
@@ -112,10 +112,11 @@ class Lending:
     def end(self, *, all_moved: bool = False) -> None:
         """Round what the optimizer changed into the model."""
         lent, self._lent = self._lent or [], None
+        # Before they are hidden, or a checkpoint would take the old weights for a user's edits.
+        written = [stand_ins.write_back(all_moved=all_moved) for stand_ins in lent]
         self._exchange.hide()
         state = self._optimizer.state
-        for stand_ins in lent:
-            rows = stand_ins.write_back(all_moved=all_moved)
+        for stand_ins, rows in zip(lent, written, strict=True):
             stand_ins.pass_on_gradients()
             stand_ins.release()
             if len(state) < len(self._listed) and stand_ins.slots[0].master is not None:
@@ -143,16 +144,22 @@ class Lending:
         gradients.note_norm(norm)
 
 
-def _without_graphs(located: Located) -> Located:
-    """Gradients from `create_graph=True` count as odd, so that no kernel writes to them."""
+def _for_kernels(located: Located) -> Located:
+    """Gradients that no kernel may scale in place count as odd.
+
+    Those have a graph, from `create_graph=True`, or are half and belong to an fp32 weight.
+    """
     flags = map(getattr, located.grads, itertools.repeat("requires_grad"), itertools.repeat(False))
-    with_graphs = list(itertools.compress(itertools.count(), flags))
-    if not with_graphs:
+    unfit = list(itertools.compress(itertools.count(), flags))
+    if located.batch.params[0].dtype not in HALF_DTYPES:
+        for code in located.addresses.keys() - {abi.PLAIN_CODES[torch.float32]}:
+            unfit += rows_in(located.addresses[code])
+    if not unfit:
         return located
     grads = list(located.grads)
-    for row in with_graphs:
+    for row in unfit:
         grads[row] = None
-    odd = sorted({*located.odd, *with_graphs})
+    odd = sorted({*located.odd, *unfit})
     addresses = located.batch.locate(grads).addresses
     return located._replace(addresses=addresses, odd=odd)
 
@@ -173,4 +180,4 @@ def _on_copies(located: Located) -> Located:
         for p in map(located.batch.params.__getitem__, rows_in(addresses)):
             assert p.grad is not None
             p.grad = p.grad.clone()
-    return _without_graphs(located.batch.locate())
+    return _for_kernels(located.batch.locate())

@@ -16,7 +16,7 @@ from amp_kit.formats import HALF_DTYPES
 from amp_kit.ops.kernels.judge import NORM, SKIP
 from amp_kit.ops.kernels.stand_ins import Fill
 from amp_kit.step.batch import Kind
-from amp_kit.step.contents import is_torchs, widen_state
+from amp_kit.step.contents import prepare_state
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.judge import Evidence, Judge
 from amp_kit.step.lending import Lending
@@ -42,8 +42,7 @@ class OwnStepper(Stepper):
 
     def step(self, closure: Closure | None) -> tuple[Any, Tensor]:
         step = _torch.step_without_hooks(self._optimizer)
-        if is_torchs(self._optimizer):  # a moment may have been reset to zeros_like(p)
-            widen_state(self._optimizer)
+        prepare_state(self._optimizer)
         loss, evidence = self._step(step) if closure is None else self._step_with(step, closure)
         return loss, self._judge.decide(evidence, final=True)
 

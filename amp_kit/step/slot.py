@@ -46,7 +46,7 @@ class Slot:
         self.format: Format = Plain(param.dtype)  # in which the weight is stored just now
         self.master: Tensor | None = None  # the format's second buffer
         # After model.float(), the weight's own memory, which a cast back to half leaves behind.
-        self._widened: Tensor | None = None
+        self._widened: tuple[Format, Tensor] | None = None
         self.sum = Sum(param)
         self.arrivals = Arrivals()
         _slots[id(param)] = self
@@ -79,23 +79,26 @@ class Slot:
 
     def value(self) -> Tensor:
         """The weight in full precision, as a new tensor."""
-        weight, behind = self.param.detach(), self._behind()
+        weight, (stored, behind) = self.param.detach(), self._behind()
         if behind is None:
             return weight.float() if weight.dtype in HALF_DTYPES else weight.clone()
         seen = local(weight)
         behind = local(behind).to(seen.device)
-        if seen.dtype == self.format.dtype:
-            return sharded_like(weight, self.format.decode(seen, behind))
+        if seen.dtype == stored.dtype:
+            return sharded_like(weight, stored.decode(seen, behind))
         # The model has been cast. An element that is still the cast of its master takes that.
-        if not isinstance(self.format, Mastered | Plain):
-            behind = self.format.decode(seen.to(self.format.dtype), behind)
-        untouched = self.format.encode(behind)[0].to(seen.dtype) == seen
+        if not isinstance(stored, Mastered):
+            behind = stored.decode(seen.to(stored.dtype), behind)
+        untouched = stored.encode(behind)[0].to(seen.dtype) == seen
         return sharded_like(weight, torch.where(untouched, behind, seen))
 
-    def _behind(self) -> Tensor | None:
-        p = self.param
-        behind = self._widened if p.dtype in HALF_DTYPES and self.master is None else self.master
-        return behind if behind is not None and behind.shape == p.shape else None
+    def _behind(self) -> tuple[Format, Tensor | None]:
+        """What has the bits that the weight lacks, and the format that it is a part of."""
+        p, stored, behind = self.param, self.format, self.master
+        if self._widened is not None and not local(p).is_set_to(local(self._widened[1])):
+            stored, behind = self._widened
+            stored = Mastered(p.dtype) if p.dtype in HALF_DTYPES else stored
+        return stored, behind if behind is not None and behind.shape == p.shape else None
 
     def assign(self, values: Tensor) -> None:
         """Make these the master, whether or not the weight has been given them yet.
@@ -119,15 +122,18 @@ class Slot:
             master.copy_(torch.where(master.to(values.dtype) == values, master, values))
 
     def follow_cast(self) -> None:
-        if self.format.dtype != self.param.dtype and self._behind() is not None:
+        stored, behind = self._behind()
+        if behind is not None and (stored.dtype != self.param.dtype or behind is not self.master):
             self.fit()
 
     def fit(self) -> None:
         """Store the weight, as it now is, in the format that was chosen for it."""
-        p, behind = self.param, self._behind()
+        p, (stored, behind) = self.param, self._behind()
         wanted = formats.for_weight(self.master_option, p.dtype)
         master = self.master if self.has_master else None
-        if wanted != self.format or (master is None and wanted.second_dtype is not None):
+        if p.dtype != self.format.dtype == p.grad_dtype:
+            _let_gradient_follow(p)
+        if wanted != stored or (master is None and wanted.second_dtype is not None):
             if behind is None and wanted.second_dtype is None:
                 master = None
             else:
@@ -137,6 +143,14 @@ class Slot:
                     local(p).data.copy_(first)
         if master is not None and wanted.second_dtype is not None:
             master = laid_out_like(p, master, wanted.second_dtype)
-        had_master = self.master is not None or self._widened is not None
-        widened = p.detach() if had_master and p.dtype == torch.float32 else None
+        earlier: Format | None = None if self.master is None else Mastered(self.format.dtype)
+        earlier = self._widened[0] if self._widened is not None else earlier
+        widened = (earlier, p.detach()) if earlier and p.dtype == torch.float32 else None
         self.format, self.master, self._widened = wanted, master, widened
+
+
+def _let_gradient_follow(p: Tensor) -> None:
+    """Once `grad_dtype` has been assigned, as `unscale_` does, torch keeps it through a cast."""
+    grad, p.grad = p.grad, None
+    p.grad_dtype = p.dtype
+    p.grad = None if grad is None else grad.to(p.dtype)

@@ -87,6 +87,8 @@ def check_weight(slot: Slot) -> None:
     """Before anything reads it, since torch would crash on a storage that was freed."""
     p = slot.param
     validate.check_readable(local(p), f"The weight {slot.name!r}")
+    if slot.master is not None:
+        validate.check_readable(local(slot.master), f"The master of {slot.name!r}")
     if p.grad is not None and (p.grad.shape, p.grad.device) != (p.shape, p.device):
         raise ValueError(
             f"The weight {slot.name!r} has another shape or device than its gradient. "

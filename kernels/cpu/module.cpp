@@ -74,8 +74,9 @@ NB_MODULE(_cpu, m) {
       "can_read", [](nb::handle api) { return amp_kit::open_api(api) != nullptr; },
       nb::arg().none());
   nb::class_<amp_kit::Reader>(m, "Reader")
-      .def(nb::init<nb::capsule, nb::tuple, int, int>())
-      .def("describe", amp_kit::describe);
+      .def(nb::init<nb::capsule, uintptr_t, uintptr_t, nb::tuple, int, int>())
+      .def("describe", amp_kit::describe)
+      .def("unusual_tensors", amp_kit::unusual_tensors);
   nb::class_<amp_kit::Watch>(m, "Watch")
       .def(nb::init<const amp_kit::Reader&, nb::list>())
       .def("holds", &amp_kit::Watch::holds)

@@ -75,50 +75,86 @@ inline const ExchangeApi* open_api(nb::handle capsule) {
   return api->major == 1 && api->view ? api : nullptr;
 }
 
+// True if the elements lie within this many bytes from the first one.
+inline bool lies_within(const DLTensor& t, i64 bytes) {
+  i64 extent = 1;
+  for (int d = 0; d < t.ndim; ++d) {
+    if (t.shape[d] == 0) return true;
+    extent += (t.shape[d] - 1) * t.strides[d];
+  }
+  return extent * (t.bits / 8) <= bytes;
+}
+
+// A getter of torch's stable C interface. It takes the address of an at::Tensor, which is one
+// pointer.
+using Getter = int32_t (*)(void** tensor, int64_t* result);
+
 // For the plain tensors on one device.
 class Reader {
  public:
-  Reader(nb::capsule api, nb::tuple plain_types, int device_type, int device_index)
+  Reader(nb::capsule api, uintptr_t storage_size, uintptr_t storage_offset, nb::tuple plain_types,
+         int device_type, int device_index)
       : api_(open_api(api)),
-        types_(plain_types),
+        storage_size_(reinterpret_cast<Getter>(storage_size)),
+        storage_offset_(reinterpret_cast<Getter>(storage_offset)),
+        tensor_type_(plain_types[0]),
+        parameter_type_(plain_types[1]),
         device_type_(device_type),
         device_index_(device_index) {
     if (!api_) throw nb::value_error("unknown DLPack exchange interface");
   }
 
-  bool view(nb::handle tensor, DLTensor& t) const {
+  bool is_tensor(nb::handle value) const {
+    return PyType_IsSubtype(Py_TYPE(value.ptr()),
+                            reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()));
+  }
+
+  bool view_anywhere(nb::handle tensor, DLTensor& t) const {
     // A subclass may give its memory any meaning, or have none.
-    bool plain = false;
-    for (nb::handle type : types_) plain |= tensor.type().is(type);
-    if (!plain) return false;
-    if (api_->view(tensor.ptr(), &t) != 0) {
-      PyErr_Clear();
-      return false;
-    }
-    return t.device_type == device_type_ && t.device_index == device_index_;
+    if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return false;
+    if (api_->view(tensor.ptr(), &t) == 0) return true;
+    PyErr_Clear();
+    return false;
   }
 
-  // DLPack tells neither of a pending negation, nor of a storage that was freed, shrunk or never
-  // allocated. Autograd makes such zeros, and a view of them has its offset for an address.
+  bool view(nb::handle tensor, DLTensor& t) const {
+    return view_anywhere(tensor, t) && t.device_type == device_type_ &&
+           t.device_index == device_index_;
+  }
+
+  // DLPack does not tell of a storage that was freed, shrunk or never allocated. Autograd makes
+  // such zeros, and a view of them has its offset for an address.
+  bool has_memory(nb::handle tensor, const DLTensor& t) const {
+    void* inside = inside_of(tensor);
+    int64_t bytes = 0, offset = 0;
+    if (storage_size_(&inside, &bytes) != 0 || storage_offset_(&inside, &offset) != 0) return false;
+    offset *= t.bits / 8;
+    return size_of(t) == 0 || (address_of(t) > offset && lies_within(t, bytes - offset));
+  }
+
+  // Nor does it tell of a pending negation.
   bool holds_its_values(nb::handle tensor, const DLTensor& t) const {
-    const i64 size = size_of(t), width = t.bits / 8;
-    if (size == 0) return true;
-    if (address_of(t) % width != 0 || is_neg_(tensor).is(nb::handle(Py_True))) return false;
-    const i64 offset = nb::cast<i64>(storage_offset_(tensor)) * width;
-    return address_of(t) > offset && i64(nb::len(storage(tensor))) >= offset + size * width;
+    if (size_of(t) == 0) return true;
+    return address_of(t) % (t.bits / 8) == 0 && has_memory(tensor, t) &&
+           !is_neg_(tensor).is(nb::handle(Py_True));
   }
 
-  nb::object storage(nb::handle tensor) const { return untyped_storage_(tensor); }
+  // torch's C++ object for a tensor.
+  void* inside_of(nb::handle tensor) const {
+    const nb::object number = nb::steal(get_(cdata_.ptr(), tensor.ptr(), nullptr));
+    if (!number.is_valid()) throw nb::python_error();
+    return PyLong_AsVoidPtr(number.ptr());
+  }
 
  private:
-  // Looked up once, on torch.Tensor: finding a method costs as much as calling it.
-  nb::object method(const char* name) const { return nb::getattr(types_[0], name); }
-
   const ExchangeApi* api_;
-  nb::tuple types_;
+  Getter storage_size_, storage_offset_;
+  nb::object tensor_type_, parameter_type_;
   int device_type_, device_index_;
-  nb::object is_neg_ = method("is_neg"), storage_offset_ = method("storage_offset"),
-             untyped_storage_ = method("untyped_storage");
+  // Looked up once, on torch.Tensor: finding an attribute costs as much as reading it.
+  nb::object is_neg_ = tensor_type_.attr("is_neg"), cdata_ = tensor_type_.attr("_cdata");
+  descrgetfunc get_ =
+      reinterpret_cast<descrgetfunc>(PyType_GetSlot(Py_TYPE(cdata_.ptr()), Py_tp_descr_get));
 };
 
 }  // namespace amp_kit

@@ -14,10 +14,6 @@ void prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
-const char* inside(nb::handle object) {
-  return reinterpret_cast<const char*>(nb::cast<uintptr_t>(object.attr("_cdata")));
-}
-
 class Column {
  public:
   explicit Column(nb::handle column) {
@@ -43,12 +39,10 @@ class Column {
 }  // namespace
 
 void Watch::Seen::prefetch() const {
-  if (!storage.is_valid()) return;
-  for (const char* address : {tensor_object, tensor_inside, tensor_inside + 64, tensor_inside + 128,
-                              storage_object, storage_inside, storage_inside + 64}) {
+  if (is_none) return;
+  for (const char* address : {object, inside, inside + 64, inside + 128, storage, storage + 64}) {
     amp_kit::prefetch(address);
   }
-  amp_kit::prefetch(storage.ptr());
 }
 
 Watch::Watch(const Reader& reader, nb::list columns) : reader_(reader) {
@@ -65,13 +59,11 @@ Watch::Watch(const Reader& reader, nb::list columns) : reader_(reader) {
       seen.layout = layouts_.size();
       layouts_.insert(layouts_.end(), t.shape, t.shape + t.ndim);
       layouts_.insert(layouts_.end(), t.strides, t.strides + t.ndim);
-      // torch keeps a storage's Python object for as long as the storage lives.
-      const nb::object storage = reader_.storage(tensor);
-      seen.storage = nb::weakref(storage);
-      seen.capacity = nb::len(storage);
-      seen.tensor_object = reinterpret_cast<const char*>(tensor.ptr());
-      seen.storage_object = reinterpret_cast<const char*>(storage.ptr());
-      seen.tensor_inside = inside(tensor), seen.storage_inside = inside(storage);
+      seen.is_none = false;
+      seen.object = reinterpret_cast<const char*>(tensor.ptr());
+      seen.inside = static_cast<const char*>(reader_.inside_of(tensor));
+      const nb::object storage = tensor.attr("untyped_storage")();
+      seen.storage = reinterpret_cast<const char*>(nb::cast<uintptr_t>(storage.attr("_cdata")));
     }
   }
   if (columns_.empty()) throw nb::value_error("there are no columns");
@@ -86,17 +78,14 @@ bool Watch::is_laid_out_as(const Seen& seen, const DLTensor& t) const {
 
 bool Watch::is_unchanged(const Seen& seen, nb::handle tensor) const {
   if (!tensor.is_valid()) return false;
-  if (!seen.storage.is_valid() || tensor.is_none()) {
-    return !seen.storage.is_valid() && tensor.is_none();
-  }
+  if (seen.is_none || tensor.is_none()) return seen.is_none && tensor.is_none();
   DLTensor t;
   if (!reader_.view(tensor, t) || !is_laid_out_as(seen, t)) return false;
   const DLTensor& before = seen.view;
   if (t.data != before.data || t.byte_offset != before.byte_offset) return false;
   if (t.code != before.code || t.bits != before.bits) return false;
   // A storage that was freed may come back at the same address, and shorter.
-  const nb::object storage = seen.storage();
-  return !storage.is_none() && PyObject_Length(storage.ptr()) == seen.capacity;
+  return reader_.has_memory(tensor, t);
 }
 
 bool Watch::holds(nb::list columns) const {
@@ -119,6 +108,7 @@ nb::tuple Watch::locate(nb::list tensors) const {
   std::vector<i64> addresses[kBf16 + 1];
   nb::list missing, odd;
   for (size_t i = 0; i < first.size(); ++i) {
+    if (i + kAhead < first.size()) prefetch(PyList_GetItem(tensors.ptr(), Py_ssize_t(i + kAhead)));
     const nb::object tensor = tensors[i];
     DLTensor t;
     if (tensor.is_none()) {
@@ -137,6 +127,20 @@ nb::tuple Watch::locate(nb::list tensors) const {
     if (!each.empty()) found[nb::int_(code)] = nb::bytes(each.data(), each.size() * sizeof(i64));
   }
   return nb::make_tuple(found, missing, odd);
+}
+
+nb::list unusual_tensors(const Reader& reader, nb::list dicts) {
+  nb::list found;
+  for (nb::handle dict : dicts) {
+    PyObject* value;
+    for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, nullptr, &value);) {
+      DLTensor t;
+      const bool is_usual = reader.view_anywhere(value, t) && code_of(t) != kFp16 &&
+                            code_of(t) != kBf16 && reader.has_memory(value, t);
+      if (!is_usual && reader.is_tensor(value)) found.append(nb::handle(value));
+    }
+  }
+  return found;
 }
 
 }  // namespace amp_kit

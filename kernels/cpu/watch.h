@@ -14,7 +14,7 @@ class Watch {
   // dicts and a key, under which each dict has its tensor.
   Watch(const Reader& reader, nb::list columns);
 
-  // Whether these have the same addresses, dtypes, shapes and strides, in the same whole storages.
+  // Whether these have the same addresses, dtypes, shapes and strides, in whole storages.
   bool holds(nb::list columns) const;
 
   // For tensors that should be laid out like the first column's. Returns (a dict from each format's
@@ -24,12 +24,11 @@ class Watch {
 
  private:
   struct Seen {
-    DLTensor view;        // its shape and strides are in layouts_
-    size_t layout;        // where they begin there
-    nb::object storage;   // a weak reference; null for a None
-    Py_ssize_t capacity;  // of the storage, in bytes
+    bool is_none = true;
+    DLTensor view;  // its shape and strides are in layouts_
+    size_t layout;  // where they begin there
     // Where the objects that a check reads lay at first. They are only ever prefetched.
-    const char *tensor_object, *tensor_inside, *storage_object, *storage_inside;
+    const char *object, *inside, *storage;
 
     void prefetch() const;
   };
@@ -41,5 +40,9 @@ class Watch {
   std::vector<std::vector<Seen>> columns_;
   std::vector<int64_t> layouts_;
 };
+
+// The tensors among these dicts' values, except the plain ones that are not half and have their
+// memory.
+nb::list unusual_tensors(const Reader& reader, nb::list dicts);
 
 }  // namespace amp_kit

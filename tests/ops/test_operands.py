@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -168,6 +170,17 @@ def test_exactly_the_views_that_clash_are_refused(device, data, largest_step):
         for read, write in zip(reads, writes, strict=True):
             expected[list(write)] = -torch.tensor(read, dtype=torch.float32, device=device)
     assert torch.equal(memory, expected)
+
+
+def test_the_columns_of_a_matrix_are_not_compared_in_pairs(device, monkeypatch):
+    comparisons = mock.Mock(wraps=np.shares_memory)
+    monkeypatch.setattr(np, "shares_memory", comparisons)
+    matrix = torch.ones(3, 2000, device=device)
+    columns = list(matrix.unbind(1))
+    ops.multi_tensor_scale(columns, columns, 2)
+    assert matrix.eq(2).all() and comparisons.call_count <= len(columns)
+    with pytest.raises(ValueError, match="shares memory"):
+        ops.multi_tensor_unscale_([*columns, matrix[1, 5:8]], 2)
 
 
 def test_an_output_with_interleaved_dimensions_is_refused_only_if_they_collide(device):

@@ -214,6 +214,12 @@ DAMAGE = {
     "lacks overflows": _in_header(lambda h: h["scaler"].pop("overflows")),
     "saved scale": _in_header(lambda h: h["scaler"].update(scale=INF)),
     "some master": lambda s: s["state"][1].pop("master"),
+    "lacks the state of some": lambda s: s["state"].update(
+        {1: {"master": s["state"][1]["master"]}}
+    ),
+    "holds NaN": lambda s: s["state"][1][_moment(s)][-1].fill_(torch.nan),
+    "is a list": lambda s: s["state"][1].update(master=s["state"][1]["master"].tolist()),
+    "is NoneType": lambda s: s["state"].update({1: None}),
     "lacks eps": lambda s: s["param_groups"][0].pop("eps"),
     "lacks step": lambda s: s["state"][1].pop("step"),
     "lacks (exp_avg_sq|square_avg)": lambda s: s["state"][1].pop(_moment(s)),

@@ -1,5 +1,9 @@
 """Masters keep what a half weight cannot, and yield to whatever is written to the weight."""
 
+import copy
+import gc
+import pickle
+import weakref
 from functools import partial
 
 import pytest
@@ -7,6 +11,8 @@ import torch
 from optim_rig import Weights, assert_identical, gradients, matrices, through_a_file
 from pytest import approx
 from torch import nn
+
+import amp_kit
 
 FINE = 1 + 2**-12  # neither half dtype holds it
 
@@ -28,6 +34,89 @@ def test_updates_too_small_for_the_weight_add_up(half_rig, sgd):
         run.step([1])
     assert run.values() == approx([0.99], abs=1e-5)
     assert run.model[0].item() == torch.tensor(0.99).to(half_rig.dtype).item()
+
+
+def test_a_cast_to_fp32_and_back_keeps_the_masters(half_rig, sgd):
+    run = half_rig.build(Weights([1]), sgd, lr=1e-4)
+    for step in range(100):
+        if step % 10 == 0:
+            run.model.float().to(half_rig.dtype)
+        run.step([1])
+    assert run.values() == approx([0.99], abs=1e-5)
+
+
+def test_a_model_that_is_left_in_fp32_goes_on_from_its_masters(half_rig, sgd):
+    run = half_rig.build(Weights([1]), sgd, lr=1e-4)
+    for step in range(100):
+        if step % 10 == 9:
+            run.model.float()
+        run.step([1])
+    assert run.values() == approx([0.99], abs=1e-5)
+
+
+def test_gradients_follow_a_cast_after_unscale(half_rig, sgd):
+    run = half_rig.build(Weights([0]), sgd, loss_scale=4)
+    run.backward([1])
+    run.opt.unscale_()
+    run.opt.zero_grad()
+    run.model.float()
+    run.step([0]), run.step([FINE])
+    assert run.values() == [-FINE]
+
+
+def test_a_half_gradient_of_an_fp32_weight_is_clipped_in_fp32(rig, sgd):
+    run = rig.build(Weights([0, 0]), sgd, keep_fp32=Weights, max_grad_norm=1)
+    run.model[0].grad_dtype = torch.bfloat16
+    run.step([3, 4])
+    assert run.values() == approx([-0.6, -0.8])
+
+
+def test_master_knows_a_weight_by_its_data_or_its_state_dict_entry(half_rig):
+    run = half_rig.build(Weights([FINE, 2]))
+    (p,) = run.model
+    for alias in (p.data, p.detach(), run.model.state_dict()["0"]):
+        assert run.opt.master(alias).tolist() == [FINE, 2]
+    with pytest.raises(ValueError, match="view of '0'"):
+        run.opt.master(p[:1])
+
+
+@pytest.mark.parametrize("masters", ["fp32", "split"])
+def test_a_new_optimizer_starts_from_the_masters(device, sgd, masters):
+    model = Weights([FINE]).to(device)
+    amp_kit.convert(model, torch.optim.SGD(model, 1), dtype="bf16", master_weights=masters)
+    gc.collect()
+    opt = amp_kit.AMPOptimizer(sgd(model.parameters(), lr=1))
+    opt.backward(model[0].sum() / 4)
+    opt.step()
+    assert opt.master(model[0]).item() == FINE - 0.25
+
+
+def test_optimizers_that_were_replaced_leave_no_hooks_behind(rig):
+    run = rig.build(Weights([0]), loss_scale=4, fp32_grads=True)
+    (p,), hooks = run.model, []
+    for _ in range(30):
+        run.opt = amp_kit.AMPOptimizer(torch.optim.SGD([p], lr=1), loss_scale=4)
+        run.step([1])
+        hooks.append(len(p._post_accumulate_grad_hooks or ()) + len(p._backward_hooks or ()))
+    assert run.values() == [-30]
+    assert set(hooks) == {hooks[0]}
+
+
+def test_the_model_keeps_its_masters_alive_but_not_the_moments(half_rig):
+    run = half_rig.build(Weights([FINE]), torch.optim.Adam, lr=0).train([0])
+    model, moment = run.model, weakref.ref(run.opt.state[run.model[0]]["exp_avg"])
+    del run
+    gc.collect()
+    assert moment() is None
+    assert amp_kit.AMPOptimizer(torch.optim.SGD(model)).master(model[0]).item() == FINE
+
+
+def test_a_copy_of_the_model_alone_leaves_the_masters_out(half_rig):
+    run = half_rig.build(Weights(torch.full((50_000,), FINE)), lr=0).train([0])
+    assert len(pickle.dumps(run.model)) < 3 * 50_000
+    assert run.opt.master(run.model[0]).ne(run.model[0]).all()
+    twin = copy.deepcopy(run.model)
+    assert amp_kit.AMPOptimizer(torch.optim.SGD(twin)).master(twin[0]).eq(twin[0]).all()
 
 
 def _load(model, assign):
@@ -141,6 +230,18 @@ def test_unfit_optimizers_are_refused(rig):
         with pytest.raises((TypeError, ValueError), match=message):
             rig.convert(plain)
     assert p.dtype == torch.float32
+
+
+def test_one_optimizer_of_a_list_may_train_something_beside_the_model(rig):
+    model, log_alpha = Weights([0]).to(rig.device), nn.Parameter(torch.zeros((), device=rig.device))
+    both = [torch.optim.SGD(model.parameters(), 1), torch.optim.SGD([log_alpha], 1)]
+    _, both, _ = amp_kit.convert(model, both, mode=rig.mode, dtype=rig.dtype, loss_scale=8)
+    both[0].backward(2 * model[0].sum() + FINE * log_alpha)
+    for opt in both:
+        opt.step()
+    assert (model[0].item(), log_alpha.item(), log_alpha.dtype) == (-2, -FINE, torch.float32)
+    with pytest.raises(ValueError, match="none of this model's parameters"):
+        amp_kit.convert(Weights([0]), [torch.optim.SGD(Weights([0])) for _ in "ab"])
 
 
 @pytest.mark.parametrize("which", ["opt", "inner"])

@@ -160,3 +160,25 @@ def test_a_plain_optimizer_inside_a_converted_one_does_not(device):
     run = Rig(device, torch.float16, "torch").build(Weights([0]), Outer)
     run.step([1])
     assert run.values() == [-1]
+
+
+def test_max_grad_norm_may_be_assigned(rig, sgd):
+    run = rig.build(Weights([0, 0]), sgd, max_grad_norm=100)
+    run.step([3, 4])
+    run.opt.max_grad_norm = 1
+    run.step([3, 4])
+    run.opt.max_grad_norm = None
+    run.step([3, 4])
+    assert run.values() == pytest.approx([-6.6, -8.8])
+    with pytest.raises(ValueError, match="max_grad_norm must be"):
+        run.opt.max_grad_norm = -1
+    with pytest.raises(AttributeError, match=r"Pass it to amp_kit\.convert"):
+        run.opt.fp32_grads = True
+
+
+def test_a_shallow_copy_between_two_backward_passes_is_the_same_optimizer(rig, sgd):
+    run = rig.build(Weights([0, 0]), sgd, loss_scale=16)
+    run.backward([3, 0])
+    original, run.opt = run.opt, copy.copy(run.opt)
+    run.step([0, 4])
+    assert (run.values(), original.last_step.grad_norm) == ([-3, -4], 5)

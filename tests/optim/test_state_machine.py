@@ -6,14 +6,13 @@ within a rounding of it, and the reference then goes on from where it landed.
 """
 
 import copy
-import sys
 from dataclasses import dataclass
 from functools import partial
 
 import hypothesis
 import pytest
 import torch
-from cuda_rig.on_host import EmulatedCuda
+from cuda_rig.on_host import emulating_cuda
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -26,7 +25,6 @@ from hypothesis.stateful import (
 from optim_rig import INF, NAN, ForeignSGD, Weights, loss_with, through_a_file
 
 import amp_kit
-from amp_kit.ops import backend as backends
 
 BF16, FP16 = torch.bfloat16, torch.float16
 EXAMPLES, CALLS = 6, 30
@@ -333,10 +331,6 @@ def test_any_sequence_of_calls_follows_fp32(device, backend, precision):
     explore(device, backend, precision)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the emulation is built for Linux")
-def test_it_does_on_the_emulated_cuda_kernels(monkeypatch):
-    emulated = EmulatedCuda()
-    monkeypatch.setenv("AMP_KIT_BACKEND", "native")
-    monkeypatch.setattr(backends, "CpuBackend", lambda isa: emulated)
-    monkeypatch.setattr(backends, "_choices", {})
-    explore(torch.device("cpu"), "cuda", "split")
+def test_it_does_on_the_emulated_cuda_kernels():
+    with emulating_cuda():
+        explore(torch.device("cpu"), "cuda", "split")

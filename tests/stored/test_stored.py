@@ -3,8 +3,10 @@
 import copy
 import io
 import pickle
+import pickletools
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -66,6 +68,20 @@ def test_a_model_and_optimizer_pickled_whole_train_on(name, again):
         assert criterion(torch.full((1,), 300.0).half(), torch.zeros(1).half()) == 90000
     model.load_state_dict(copy.deepcopy(model).state_dict())
     assert_goes_on_as_recorded(model, opt, OUTCOMES[name], name in ROUNDS_AT_RANDOM)
+
+
+def names_in(pickled):
+    words = (word for _, word, _ in pickletools.genops(pickled) if isinstance(word, str))
+    return {word for word in words if word.startswith("amp_kit.")}
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_new_pickle_adds_one_name_to_those_that_must_be_kept(name):
+    with zipfile.ZipFile(io.BytesIO(PICKLES[name].numpy().tobytes())) as stored:
+        before = names_in(stored.read("archive/data.pkl"))
+    now = names_in(pickle.dumps(unpickled(name), protocol=2))
+    public = {f"amp_kit.scalers {kind}GradScaler" for kind in ("Constant", "Dynamic")}
+    assert now - before - public == {"amp_kit._stored restore"}
 
 
 def test_a_pickle_loads_in_a_process_that_has_not_imported_amp_kit(tmp_path):

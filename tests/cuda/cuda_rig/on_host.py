@@ -3,11 +3,15 @@
 import contextlib
 import ctypes
 import functools
+import os
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 
+from amp_kit.ops import backend
 from amp_kit.ops.cuda import backend as cuda_backend
 from amp_kit.ops.cuda.catalog import USUAL_PROGRAMS
 
@@ -75,3 +79,16 @@ class EmulatedCuda(HostBackend):
 
     def _launch(self, function, blocks, threads, stream, value):
         assert blocks > 0 and emulate(function, blocks, threads, value)
+
+
+@contextlib.contextmanager
+def emulating_cuda():
+    """Meanwhile, CPU tensors go to the emulated CUDA kernels."""
+    if sys.platform != "linux":
+        pytest.skip("the emulation is built for Linux")
+    with (
+        mock.patch.dict(os.environ, AMP_KIT_BACKEND="native"),
+        mock.patch.object(backend, "CpuBackend", lambda isa: EmulatedCuda()),
+        mock.patch.object(backend, "_choices", {}),
+    ):
+        yield
