@@ -33,7 +33,7 @@ CMAKE := PATH="$(abspath $(BIN)):$$PATH" cmake
 CONFIGURE := $(CMAKE) -G Ninja --log-level=WARNING
 CONFIGURE_EXTENSION = $(CONFIGURE) -S . -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 	-Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
-CONFORMANCE := -q tests/ops -k 'not over_2_31 and not new_process and not emulated_cuda'
+CONFORMANCE := -q tests/ops tests/optim/test_stale_plans.py -k 'not over_2_31 and not new_process and not emulated_cuda'
 # With a host thread for each of a block's 256, these would take minutes each.
 MANY_BLOCKS := 2_to_the_26 or thousands or pattern_counts or tails_convert
 need = @command -v $(1) >/dev/null || { echo "$@ needs $(1). On Debian or Ubuntu: apt install $(2)"; exit 1; }

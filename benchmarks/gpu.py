@@ -1,119 +1,107 @@
-"""Times the kernels and the fp16 AdamW step against a copy and against torch's best recipe.
+"""Races clip and AdamW in bf16 against torch's clip and fused AdamW, and against a plain copy.
 
-On a GPU, the times come from CUDA events.
+On a GPU, wall times come from CUDA events.
 """
 
 import argparse
+import gc
+import math
 from collections.abc import Callable
+from functools import partial
 from itertools import repeat
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from page import machine
+from steppers import ENTRANTS, Stepper
 
-import amp_kit
-from amp_kit import ops
-from amp_kit.bench.devices import parse_device
+from amp_kit.bench.devices import parse_device, synchronize
 from amp_kit.bench.errors import SetupError
+from amp_kit.bench.memory import measure_peak
 from amp_kit.bench.timing import interleave, milliseconds
-from amp_kit.model.hardware import device_name
-from amp_kit.ops.backend import choose
 
-# Width, layers and vocabulary. The smaller model shows the host's share of a step.
-MODELS = {"GPT-2 small": (768, 12, 50257), "GPT-2 large": (1280, 36, 50257)}
-TINY = {"tiny": (64, 2, 512)}
-BANDWIDTH_TARGET, SPEED_TARGET = 0.9, 1.5
-SCALE = 1024.0
-NEEDED_BYTES = 48  # a parameter, with all the tasks in memory at once
-# The bytes that each must move for a parameter. The step reads the half gradient twice, reads and
-# writes the master and both moments, and writes the half weight.
-MOVED = {"copy": 8, "norm": 2, "unscale": 4, "amp_kit step": 30}
-
-Task = Callable[[], object]
+OURS, TORCH, COPY = "amp_kit", "torch fused", "copy"
+NEEDED_BYTES = 40  # a parameter, with both contenders and their starting weights in memory
+LONGEST_COPY = 2**28  # elements: far more than any cache holds
 
 
-def weights(width: int, layers: int, vocabulary: int, device: torch.device) -> nn.ParameterList:
+class Case(NamedTuple):
+    shapes: list[tuple[int, ...]]
+    speed: float  # the target against torch
+    share_of_copy: float | None = None
+
+
+def gpt2(width: int, layers: int, vocabulary: int = 50257) -> list[tuple[int, ...]]:
     matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
     block = [*matrices, *[(rows,) for rows, _ in matrices], *[(width,)] * 4]
-    shapes = [(vocabulary, width), *block * layers]
-    return nn.ParameterList(torch.randn(shape, device=device) * 0.02 for shape in shapes)
+    return [(vocabulary, width), (1024, width), *block * layers, (width,), (width,)]
 
 
-def give_gradients(model: nn.Module) -> list[torch.Tensor]:
-    for p in model.parameters():
+CASES = {
+    "GPT-2": Case(gpt2(768, 12), 1.3, 0.9),
+    "GPT-2 XL": Case(gpt2(1600, 48), 1.3, 0.9),
+    "LoRA": Case([(16, 4096)] * 448, 3.0),
+}
+TINY = {"tiny": Case(gpt2(8, 1, 16), 1.3, 0.9)}
+
+
+def warmed_up(name: str, weights: list[torch.Tensor]) -> Stepper:
+    stepper = ENTRANTS[name].build(weights)
+    for p in stepper.params:
         p.grad = torch.randn_like(p)
-    return [p.grad for p in model.parameters()]
+    for _ in range(3):  # the first compiles, and makes the state
+        stepper.step()
+    return stepper
 
 
-def torch_step(model: nn.Module, device: torch.device) -> Task:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    # At 1, gradients that are unscaled again and again keep their size. The work is the same.
-    scaler = torch.amp.GradScaler(device.type, init_scale=1.0, growth_interval=10**9)
-    scaler.scale(torch.ones((), device=device))
-    give_gradients(model)
-
-    def step() -> None:
-        scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        scaler.step(optimizer)
-        scaler.update()
-
-    return step
-
-
-def measure(shape: tuple[int, int, int], device: torch.device, rounds: int) -> None:
-    model = weights(*shape, device)
-    size = sum(p.numel() for p in model.parameters())
-    model, optimizer, _ = amp_kit.convert(
-        model,
-        torch.optim.AdamW(model.parameters(), 1e-4),
-        dtype=torch.float16,
-        loss_scale=amp_kit.DynamicGradScaler(SCALE, growth_interval=10**9),
-        max_grad_norm=1.0,
-    )
-    grads = give_gradients(model)
-    source, target = torch.randn(size, device=device), torch.empty(size, device=device)
-    tasks: dict[str, Task] = {
-        "copy": lambda: target.copy_(source),
-        "norm": lambda: ops.multi_tensor_norm(grads),
-        "unscale": lambda: ops.multi_tensor_unscale_(grads, 1.0),
-        "amp_kit step": optimizer.step,
-        "torch step": torch_step(weights(*shape, device), device),
-    }
-    interleave(tasks, [3], device)  # compiles, and makes the state
-    timings = interleave(tasks, repeat(10, rounds), device)
-    if optimizer.last_step.skipped:
+def measure(case: Case, device: torch.device, rounds: int) -> None:
+    weights = [torch.randn(shape, device=device) * 0.02 for shape in case.shapes]
+    size = sum(weight.numel() for weight in weights)
+    steppers, peaks = {}, {}
+    for name in (OURS, TORCH):
+        steppers[name], peaks[name] = measure_peak(partial(warmed_up, name, weights), device)
+    ours, start = steppers[OURS], steppers[OURS].precise(steppers[OURS].params[-1])
+    del weights
+    source = torch.randn(min(size, LONGEST_COPY), device=device)
+    tasks: dict[str, Callable[[], object]] = {name: each.step for name, each in steppers.items()}
+    tasks[COPY] = partial(torch.empty_like(source).copy_, source)
+    wall = interleave(tasks, repeat(10, rounds), device)
+    # One call into an empty queue, by the host's clock.
+    waits = dict.fromkeys(tasks, partial(synchronize, device))
+    host = interleave(tasks, repeat(1, rounds), torch.device("cpu"), waits)
+    if ours.precise(ours.params[-1]).equal(start):
         raise SystemExit("The timed steps were skipped, so their times mean nothing.")
 
-    speeds = {name: moved * size / timings[name].median for name, moved in MOVED.items()}
-    print(f"{size:,} parameters in {len(grads)} tensors, median of {rounds} rounds")
-    print(f"{'':14}{'ms':>8}{'min-max':>14}{'GB/s':>8}{'of copy':>9}")
-    for name, timing in timings.items():
-        speed = speeds.get(name)
-        rates = f"{speed / 1e9:8.0f}{speed / speeds['copy']:9.0%}" if speed else ""
-        print(f"{name:14}{milliseconds(timing.median):>8}{timing.spread:>14}{rates}")
-    share = speeds["amp_kit step"] / speeds["copy"]
-    gain = timings["torch step"].median / timings["amp_kit step"].median
-    for text, met, goal in (
-        (f"{share:.1%} of copy bandwidth", share >= BANDWIDTH_TARGET, f"{BANDWIDTH_TARGET:.0%}"),
-        (f"{gain:.2f}x the speed of torch's", gain >= SPEED_TARGET, f"{SPEED_TARGET}x"),
+    print(f"{size:,} parameters in {len(case.shapes)} tensors, median of {rounds} rounds")
+    print(f"{'':14}{'wall ms':>9}{'min-max':>14}{'host ms':>9}{'peak MB':>9}")
+    for name, peak in peaks.items():
+        times = f"{milliseconds(wall[name].median):>9}{wall[name].spread:>14}"
+        print(f"{name:14}{times}{milliseconds(host[name].median):>9}{peak / 1e6:9.0f}")
+    bandwidth = 2 * source.nbytes / wall[COPY].median
+    share = ENTRANTS[OURS].moved * size / wall[OURS].median / bandwidth
+    gain = wall[TORCH].median / wall[OURS].median
+    for text, value, target in (
+        (f"the speed of a copy, which moves {bandwidth / 1e9:.0f} GB/s", share, case.share_of_copy),
+        ("the speed of torch's", gain, case.speed),
     ):
-        judged = f" (the H100 target of {goal} is {'met' if met else 'MISSED'})"
-        print(f"The step runs at {text}{judged if device.type == 'cuda' else ''}")
+        judged = ""
+        if target and device.type == "cuda":
+            judged = f" The target of {target}x is {'met' if value >= target else 'MISSED'}."
+        print(f"The step runs at {value:.2f}x {text}.{judged}")
 
 
-def report(device: torch.device, models: dict[str, tuple[int, int, int]], rounds: int) -> None:
-    native, reason = choose(device)
-    kernels = native.target if native else f"reference ({reason})"
-    print(f"{device_name(device)}, torch {torch.__version__}, kernels: {kernels}")
-    for name, shape in models.items():
+def report(device: torch.device, cases: dict[str, Case], rounds: int) -> None:
+    print(machine(device))
+    for name, case in cases.items():
         print(f"\n{name}")
         if device.type == "cuda":
+            gc.collect()
             torch.cuda.empty_cache()
-            size = sum(p.numel() for p in weights(*shape, torch.device("meta")))
-            if NEEDED_BYTES * size > torch.cuda.mem_get_info(device)[0]:
-                print(f"Not run: it needs {NEEDED_BYTES * size / 1e9:.0f} GB of free memory.")
+            needed = NEEDED_BYTES * sum(map(math.prod, case.shapes))
+            if needed > torch.cuda.mem_get_info(device)[0]:
+                print(f"Not run: it needs {needed / 1e9:.0f} GB of free memory.")
                 continue
-        measure(shape, device, rounds)
+        measure(case, device, rounds)
 
 
 def main() -> None:
@@ -128,7 +116,7 @@ def main() -> None:
         device = parse_device(args.device)
     except SetupError as error:
         parser.error(str(error))
-    report(device, TINY if args.tiny else MODELS, args.rounds)
+    report(device, TINY if args.tiny else CASES, args.rounds)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,10 @@ def stages(device):
     benchmark += [] if on_gpu else ["--tiny"]
     yield Stage("benchmark", benchmark, 120, lacking("rich"), native)
 
+    host = [python, ROOT / "benchmarks" / "peers.py", "--device", device, "--only", "host"]
+    host += ["--no-install", "--no-write", "--rounds", "5" if on_gpu else "1"]
+    yield Stage("host time", host, 60, lacking("rich"))
+
     sanitizer = shutil.which("compute-sanitizer") or shutil.which(
         "compute-sanitizer", path=Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     )

@@ -99,3 +99,18 @@ def test_a_replayed_step_trains_skips_and_moves_the_scale(driver, dtype, optimiz
         pair.step()
     pair.train(overflows, graph.replay).check()
     assert pair.optimizer.last_step.loss_scale == eager.optimizer.last_step.loss_scale
+
+
+@linux
+@each_rule
+def test_a_replayed_step_follows_a_rate_that_is_a_tensor(driver, monkeypatch, optimizer):
+    pair, graph = Pair("cpu", torch.bfloat16, optimizer, sizes=[9, 40]), Graph()
+    rate = pair.keep_rate_in_a_tensor().optimizer.param_groups[0]["lr"]
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda x: x is not rate))
+    pair.train([False] * 2).draw()
+    driver.run = lambda launch: (graph.nodes.append(launch.run), launch.run())
+    with graph:
+        pair.step()
+    for _ in range(3):
+        pair.halve_rate().train([False], graph.replay)
+    pair.check()

@@ -40,9 +40,9 @@ def test_the_report_says_what_became_of_each_stage(tmp_path, monkeypatch, stage,
     assert words in report and "| next | passed" in report
 
 
-def test_the_benchmark_runs_and_judges_no_target_on_a_cpu(capsys):
-    runpy.run_path(str(gpu_check.ROOT / "benchmarks" / "gpu.py"))["report"](
-        torch.device("cpu"), {"tiny": (8, 1, 16)}, 1
-    )
+def test_the_benchmark_runs_and_judges_no_target_on_a_cpu(capsys, monkeypatch):
+    monkeypatch.syspath_prepend(gpu_check.ROOT / "benchmarks")
+    benchmark = runpy.run_path(str(gpu_check.ROOT / "benchmarks" / "gpu.py"))
+    benchmark["report"](torch.device("cpu"), benchmark["TINY"], 1)
     out = capsys.readouterr().out
-    assert "amp_kit step" in out and "torch step" in out and "target" not in out
+    assert "amp_kit" in out and "torch fused" in out and "host ms" in out and "target" not in out

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cuda_rig.training import ADAMW, SGD, Pair, batch_norm_step
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity
 
 from amp_kit import ops
 
@@ -84,6 +86,36 @@ def test_a_captured_step_trains_skips_and_moves_the_scale(device, dtype, optimiz
         pair.step()
     pair.train(overflows, graph.replay).check()
     assert pair.optimizer.last_step.loss_scale == eager.optimizer.last_step.loss_scale
+
+
+@each_rule
+def test_a_captured_step_follows_a_rate_that_is_a_tensor(device, optimizer):
+    stream, graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        pair = Pair(device, torch.bfloat16, optimizer).keep_rate_in_a_tensor().train([False] * 2)
+    torch.cuda.synchronize(device)
+    with torch.cuda.graph(graph, stream=stream):
+        pair.step()
+    for _ in range(3):
+        pair.halve_rate().train([False], graph.replay)
+    pair.check()
+
+
+@each_dtype
+def test_a_step_on_2000_tensors_is_three_launches(device, dtype, backend):
+    pair = Pair(device, dtype, sizes=[40_003, *[8] * 1999]).train([False] * 2)
+    pair.draw(), pair.backward()
+    torch.cuda.synchronize(device)
+    with torch.profiler.profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profile:
+        pair.optimizer.step()
+        torch.cuda.synchronize(device)
+    pair.check()
+    names = [each.name for each in profile.events() if each.device_type == DeviceType.CUDA]
+    if not names:
+        pytest.skip("the profiler cannot see this GPU")
+    # Beside the kernels, the verdict is copied to the host, where nothing waits for it.
+    kernels = [name for name in names if not name.startswith(("Memcpy", "Optimizer.step"))]
+    assert (len(kernels) == 3) == (backend == "native"), kernels[:10]
 
 
 @each_rule

@@ -44,6 +44,17 @@ class Pair:
             nn.utils.clip_grad_norm_([p for p in self.twin if p.numel()], 50.0)
             self.twin_optimizer.step()
 
+    def keep_rate_in_a_tensor(self):
+        (group,) = self.optimizer.param_groups
+        group["lr"] = torch.tensor(group["lr"], device=self.device)
+        return self
+
+    def halve_rate(self):
+        """In place, as torch's schedulers do with a tensor."""
+        self.optimizer.param_groups[0]["lr"].mul_(0.5)
+        self.twin_optimizer.param_groups[0]["lr"] /= 2
+        return self
+
     def backward(self):
         self.optimizer.zero_grad()
         pairs = zip(self.model, self.slopes, strict=True)
