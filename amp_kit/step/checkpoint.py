@@ -47,6 +47,12 @@ class Checkpointer:
     def save(self) -> dict[str, Any]:
         """It leaves the optimizer as it finds it, which may be in the middle of a step."""
         saved = type(self.optimizer).state_dict(self.optimizer)
+        if not {"state", "param_groups"} <= saved.keys():
+            raise TypeError(
+                f"The state_dict of {type(self.optimizer).__name__} has no 'state' and "
+                "'param_groups', so it has no place for the masters. Save the model and the "
+                "optimizer whole, with torch.save((model, optimizer), path)."
+            )
         saved = self._with_states(saved, lambda _, value: value)  # copies, not the live ones
         masters = states = 0
         for key, slot in self._pairs(saved):
@@ -148,7 +154,7 @@ class Checkpointer:
     def _pairs(self, saved: Mapping[str, Any]) -> list[tuple[Any, Slot]]:
         groups = zip(saved["param_groups"], self.optimizer.param_groups, strict=True)
         pairs = [pair for a, b in groups for pair in zip(a["params"], b["params"], strict=True)]
-        slot = self.gradients.conversion.slot
+        slot = self.gradients.slot
         return [(key, slot(self.exchange.weight_for(p))) for key, p in pairs]
 
     def _check(self, saved: Mapping[str, Any]) -> Header | None:

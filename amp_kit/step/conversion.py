@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +25,9 @@ class Conversion(Stored, kind="conversion"):
         self.by_convert = by_convert  # and not by a copy, or for a lone optimizer
         self.shards = HandShards(recipe.groups)
         self.guards: list[StatisticsGuard] = []
-        self._slots: dict[int, Slot] = {}
-        self._by_storage: dict[int, list[Slot]] = {}
+        self._slots: WeakValueDictionary[int, Slot] = WeakValueDictionary()
+        self._kept: set[Slot] = set()
+        self._by_storage: dict[int, list[int]] = {}  # the keys of `_slots`
         watch_for_wrapping()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -37,7 +39,16 @@ class Conversion(Stored, kind="conversion"):
         Conversion.__init__(self, state["recipe"])
 
     def slot(self, p: Tensor) -> Slot:
-        """A parameter that another conversion has met, as a shared frozen one, keeps its slot."""
+        """For one of the model's own parameters."""
+        slot = self.passing_slot(p)
+        self._kept.add(slot)
+        return slot
+
+    def passing_slot(self, p: Tensor) -> Slot:
+        """The caller keeps it alive, so a head that is swapped in and out again is freed.
+
+        A parameter that another conversion has met, as a shared frozen one, keeps its slot.
+        """
         slot = self._slots.get(id(p))
         if slot is None:
             slot = self._slots[id(p)] = slot_of(p) or Slot(p, self)
@@ -72,14 +83,17 @@ class Conversion(Stored, kind="conversion"):
 
     def _slots_in_storage_of(self, tensor: Tensor) -> list[Slot]:
         storage = _storage_of(tensor)
-        found = self._by_storage.get(storage, [])
-        if not found or any(_storage_of(slot.param) != storage for slot in found):
+        found = self._indexed_under(storage)
+        if not found:
             self._by_storage = {}
-            for slot in self._slots.values():
+            for key, slot in self._slots.items():
                 if slot.has_master:
-                    self._by_storage.setdefault(_storage_of(slot.param), []).append(slot)
-            found = self._by_storage.get(storage, [])
-        return found
+                    self._by_storage.setdefault(_storage_of(slot.param), []).append(key)
+        return found or self._indexed_under(storage)
+
+    def _indexed_under(self, storage: int) -> list[Slot]:
+        slots = map(self._slots.get, self._by_storage.get(storage, []))
+        return [slot for slot in slots if slot and _storage_of(slot.param) == storage]
 
 
 def _storage_of(tensor: Tensor) -> int:

@@ -16,7 +16,7 @@ def weights_state(
     """`listed` are what the groups hold, and those are stand-ins in the middle of a step."""
     weights = list(map(exchange.weight_for, listed))
     return {
-        "slots": [_slot_state(conversion.slot(p)) for p in weights],
+        "slots": [_slot_state(conversion.passing_slot(p)) for p in weights],
         "stand_ins": [
             (p, shown) for p, shown in zip(weights, listed, strict=True) if p is not shown
         ],

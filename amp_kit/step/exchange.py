@@ -7,19 +7,17 @@ import collections
 import inspect
 import operator
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from amp_kit.step.contents import is_torchs
+from amp_kit.step.search import Doubled, Search
 from amp_kit.step.slot import MASTER, Slot
 
 _T = TypeVar("_T")
-_Edit = Callable[[], object]
-_DEPTH = 4  # of the containers that are searched
 
 
 class Pairing:
@@ -37,6 +35,7 @@ class Exchange:
         self._optimizer = optimizer
         self.shown: Pairing | None = None
         self._emptied: list[Tensor] = []
+        self._doubled: Doubled = {}
 
     def run(self, work: Callable[[], _T]) -> _T:
         """For work that shows stand-ins. `running_exchanges` looks for this frame."""
@@ -49,9 +48,6 @@ class Exchange:
 
     def weight_for(self, value: Any) -> Any:
         return value if self.shown is None else self.shown.to_weights.get(id(value), value)
-
-    def stand_in_for(self, value: Any) -> Any:
-        return value if self.shown is None else self.shown.to_stand_ins.get(id(value), value)
 
     def show(self, pairing: Pairing) -> None:
         self.replace(pairing.to_stand_ins, pairing)
@@ -81,10 +77,11 @@ class Exchange:
 
     def replace(self, replacements: dict[int, Tensor], shown: Pairing | None = None) -> None:
         """Each tensor whose id is a key."""
-        edits: list[_Edit] = [partial(setattr, self, "shown", shown)]
+        search = Search(replacements, self._doubled if shown is None else None)
         if replacements:
-            edits += _Search(replacements).edits(self._optimizer)
-        collections.deque(map(operator.methodcaller("__call__"), edits), maxlen=0)
+            search.through_optimizer(self._optimizer)
+        own = partial(vars(self).update, shown=shown, _doubled=search.doubled)
+        _call_each([own, *search.edits])
 
 
 def running_exchanges() -> Iterator[Exchange]:
@@ -93,55 +90,13 @@ def running_exchanges() -> Iterator[Exchange]:
     return (frame.f_locals["self"] for frame in frames if frame.f_code is Exchange.run.__code__)
 
 
-class _Search:
-    """Finds the groups, the state, and the tables of its own in which an optimizer has weights."""
+def swapped(value: Any, replacements: dict[int, Tensor]) -> Any:
+    """For a method's arguments or its result. Lists, dicts and sets are changed in place."""
+    search = Search(replacements)
+    value = search.through(value)
+    _call_each(search.edits)
+    return value
 
-    def __init__(self, replacements: dict[int, Tensor]) -> None:
-        self._replacements = replacements
-        self._seen: set[int] = set()
-        self._with_lists = True
 
-    def edits(self, optimizer: Optimizer, depth: int = _DEPTH) -> Iterator[_Edit]:
-        groups = optimizer.param_groups
-        for table in (optimizer.state, *(group["params"] for group in groups)):
-            yield from self._edits_to(table)
-        if not is_torchs(optimizer):
-            attributes = vars(optimizer).values()
-            # One that runs the model itself must go on writing to the weights that it has listed.
-            self._with_lists &= not any(isinstance(each, nn.Module) for each in attributes)
-            yield from self._within(attributes, depth)
-
-    def _within(self, values: Iterable[Any], depth: int) -> Iterator[_Edit]:
-        for value in values:
-            if not depth or id(value) in self._seen:
-                continue
-            if isinstance(value, Optimizer) and "param_groups" in vars(value):
-                self._seen.add(id(value))
-                yield from self.edits(value, depth - 1)
-            elif isinstance(value, dict | list | set | tuple):
-                if isinstance(value, dict | set) or (self._with_lists and isinstance(value, list)):
-                    yield from self._edits_to(value, by_id_too=True)
-                yield from self._within(
-                    value.values() if isinstance(value, dict) else value, depth - 1
-                )
-
-    def _edits_to(self, table: Any, *, by_id_too: bool = False) -> Iterator[_Edit]:
-        if id(table) in self._seen:
-            return
-        self._seen.add(id(table))
-        find = self._replacements.get
-        members: list[Any] = list(map(find, map(id, table), table))
-        if by_id_too:
-            members = [
-                id(find(x)) if type(x) is int and find(x) is not None else x for x in members
-            ]
-            if all(map(operator.is_, members, table)):
-                return
-        if isinstance(table, list):
-            yield partial(table.__setitem__, slice(None), members)
-            return
-        yield table.clear
-        if isinstance(table, dict):
-            yield partial(table.update, dict(zip(members, table.values(), strict=True)))
-        else:
-            yield partial(table.update, set(members))
+def _call_each(edits: list[Callable[[], object]]) -> None:
+    collections.deque(map(operator.methodcaller("__call__"), edits), maxlen=0)

@@ -40,7 +40,8 @@ class Gradients:
         self._pipelined = is_pipelined(recipe.groups)
         self.guard = MisuseGuard(self, self._pipelined)
         self._widened: dict[Tensor, torch.dtype | None] = {}  # and their earlier grad_dtype
-        self._slots: list[Slot] = []
+        self._slots: list[Slot] = []  # of the weights in the groups
+        self._met: dict[int, Slot] = {}  # of all that were ever there
         self._unheard: list[Slot] = []  # those whose gradients it would not hear of
         self._enter(Phase.TRUE)  # any that exist come from before the conversion
         self.mark_spent()
@@ -62,9 +63,14 @@ class Gradients:
     def parameters(self) -> list[Tensor]:
         return list(itertools.chain(*(group["params"] for group in self._optimizer.param_groups)))
 
+    def slot(self, p: Tensor) -> Slot:
+        slot = self._met.get(id(p))
+        if slot is None:
+            slot = self._met[id(p)] = self.conversion.passing_slot(p)
+        return slot
+
     def slots(self) -> list[list[Slot]]:
-        slot = self.conversion.slot
-        return [list(map(slot, group["params"])) for group in self._optimizer.param_groups]
+        return [list(map(self.slot, group["params"])) for group in self._optimizer.param_groups]
 
     def present(self) -> list[Tensor]:
         return [grad for p in self.parameters() if (grad := p.grad) is not None]
@@ -251,12 +257,12 @@ class Gradients:
         # Once is enough from here on, so an optimizer that is no longer used is soon left alone.
         if not self.loss_scale.is_one() or self.loss_scale.in_a_scaled_backward():
             self.guard.note_stray(p)
-            self._unheard.append(self.conversion.slot(p))
+            self._unheard.append(self.slot(p))
             return False
         if self._are_true or self.overflowed is not None:
             self.overflowed = None  # too late to tell whether they were zeroed
             self.begin_backward(self.loss_scale.current())
-        self._stop_hearing([self.conversion.slot(p)])
+        self._stop_hearing([self.slot(p)])
         return False
 
 

@@ -14,8 +14,9 @@ from amp_kit.ops import abi, overlap, reference
 from amp_kit.ops.backend import launch
 from amp_kit.ops.kernels.judge import FACTOR
 from amp_kit.ops.kernels.stand_ins import FillArgs
+from amp_kit.ops.multi_tensor import norms
 from amp_kit.ops.table import Table
-from amp_kit.parallel.shards import writable_gradients
+from amp_kit.parallel.shards import locals_of, writable_gradients
 from amp_kit.step.batch import Batch, Located, rows_in
 from amp_kit.step.exchange import Exchange, Pairing
 from amp_kit.step.gradients import Gradients
@@ -30,8 +31,12 @@ class Lending:
         self._kept: dict[Slot, Tensor] = {}  # an optimizer may hold on to its stand-ins
         self._of_batches: dict[Batch, StandIns] = {}
         self._tables: dict[Batch, Table] = {}  # of fp32 weights, which need no stand-ins
-        self._pairing = Pairing([], [])
+        self.pairing = Pairing([], [])
         self._lent: list[StandIns] | None = None
+        # Other code may write through .data, which moves no version, or keep what it was lent.
+        self._is_torchs = _torch.step_without_hooks(optimizer).__module__.startswith("torch.optim.")
+        self._has_stepped = False  # on this plan. Until then, it may be making state.
+        self._norms: dict[int, Tensor] = {}
 
     @property
     def is_lent(self) -> bool:
@@ -39,12 +44,13 @@ class Lending:
 
     def adopt(self, plan: Plan) -> None:
         earlier, self._kept, self._of_batches, self._tables = self._kept, {}, {}, {}
+        self._has_stepped = False
         members = itertools.chain(plan.loose, *(batch.members for batch in plan.batches))
         for slot in (member.slot for member in members if member.slot.param.dtype in HALF_DTYPES):
             old, p = earlier.get(slot), slot.param
             fits = old is not None and (old.shape, old.device) == (p.shape, p.device)
             self._kept[slot] = old if old is not None and fits else new_stand_in(slot)
-        self._pairing = Pairing(list(self._kept), list(self._kept.values()))
+        self.pairing = Pairing(list(self._kept), list(self._kept.values()))
         for batch in plan.batches:
             if batch.slots[0] in self._kept:
                 stand_ins = [self._kept[slot] for slot in batch.slots]
@@ -95,11 +101,18 @@ class Lending:
                 part.give(row, p.grad)
         for part, _ in lent:
             part.hand_over()
-        self._exchange.show(self._pairing)
+        self._exchange.show(self.pairing)
         self._listed = self._gradients.parameters()
         self._versions = _torch.versions(self._listed)
+        self._norms = {} if self._is_torchs or self._has_stepped else self._norms_of_weights()
         self._had_state = set(map(id, self._optimizer.state))
         self._lent = [part for part, _ in lent]
+
+    def _norms_of_weights(self) -> dict[int, Tensor]:
+        """They show which ones a failed step has moved, where versions do not."""
+        weights = [p for p in self._listed if p.grad is not None]
+        found = norms(locals_of(weights), 2.0).unbind() if weights else ()
+        return dict(zip(map(id, weights), found, strict=True))
 
     def _scale_in_place(self, located: Located, args: FillArgs) -> None:
         table, kind = self._tables[located.batch], located.batch.kind
@@ -109,16 +122,17 @@ class Lending:
                 reference.run(kind.kernel, columns, rows_in(addresses), args)
 
     @torch.no_grad()
-    def end(self, *, all_moved: bool = False) -> None:
+    def end(self, *, after_step: bool = False) -> None:
         """Round what the optimizer changed into the model."""
         lent, self._lent = self._lent or [], None
         # Before they are hidden, or a checkpoint would take the old weights for a user's edits.
-        written = [stand_ins.write_back(all_moved=all_moved) for stand_ins in lent]
+        written = [stand_ins.write_back(all_moved=after_step) for stand_ins in lent]
         self._exchange.hide()
-        state = self._optimizer.state
+        state, trusted = self._optimizer.state, after_step and self._is_torchs
+        self._has_stepped |= after_step
         for stand_ins, rows in zip(lent, written, strict=True):
-            stand_ins.pass_on_gradients()
-            stand_ins.release()
+            stand_ins.pass_on_gradients(trusted)
+            stand_ins.release(trusted)
             if len(state) < len(self._listed) and stand_ins.slots[0].master is not None:
                 for slot in map(stand_ins.slots.__getitem__, rows):
                     state.setdefault(slot.param, {})[MASTER] = slot.master
@@ -132,12 +146,13 @@ class Lending:
         """After a step that failed halfway, so that calling it again steps each weight once."""
         state, gradients = self._optimizer.state, self._gradients
         now = _torch.versions(self._listed)
+        norms_now = self._norms_of_weights() if self._norms else {}
         for shown, moved in zip(self._listed, map(operator.ne, now, self._versions), strict=True):
-            p = self._exchange.weight_for(shown)
-            if moved:
+            p, key = self._exchange.weight_for(shown), id(shown)
+            if moved or (key in self._norms and norms_now.get(key) != self._norms[key]):
                 p.grad = shown.grad = None
                 continue
-            if id(shown) not in self._had_state:  # the optimizer would not finish a half-made one
+            if key not in self._had_state:  # the optimizer would not finish a half-made one
                 state.pop(shown, None)
             if shown is not p and shown.grad is not None and norm is not None:
                 gradients.widen(p, shown.grad)  # the true gradient, with all its bits

@@ -122,7 +122,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         return self._judge.recipe
 
     def _adopt_groups(self, groups: list[dict[str, Any]]) -> None:
-        slots = [self._conversion.slot(p) for group in groups for p in group["params"]]
+        slots = [self._gradients.slot(p) for group in groups for p in group["params"]]
         for slot in slots:
             slot.master_option = self._recipe.policy.masters
         self._checkpointer.take_up_earlier_load()
@@ -288,10 +288,11 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         With `gather`, which all ranks must then call, sharded weights come back whole.
         """
         state = model.state_dict(keep_vars=True)
-        wide = {}
+        wide, buffers = {}, set(model.buffers())  # `master` would search the weights for each
         for value in state.values():
             if isinstance(value, Tensor) and value not in wide:
-                full = self.master(value)
+                is_half_buffer = value.dtype in HALF_DTYPES and value in buffers
+                full = value.detach().float() if is_half_buffer else self.master(value)
                 wide[value] = self._shards.whole(value, full) if gather else full
         for key, value in state.items():
             if isinstance(value, Tensor):

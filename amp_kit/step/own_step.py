@@ -17,6 +17,7 @@ from amp_kit.ops.kernels.judge import NORM, SKIP
 from amp_kit.ops.kernels.stand_ins import Fill
 from amp_kit.step.batch import Kind
 from amp_kit.step.contents import prepare_state
+from amp_kit.step.exchange import swapped
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.judge import Evidence, Judge
 from amp_kit.step.lending import Lending
@@ -51,16 +52,23 @@ class OwnStepper(Stepper):
         exchange = self.exchange
         if exchange.shown is not None and exchange.is_running:  # its own code is the caller
             return method(*args, **kwargs)
+        if _torch.backward_id() != -1:  # from a hook, while scaled gradients are still arriving
+            return method(*args, **kwargs)
         self._lending.abandon()
         with torch.no_grad():
             self._gradients.unscale()
             reading = self._read()
+        pairing = self._lending.pairing
 
         def call() -> Any:
-            named = dict(zip(kwargs, map(exchange.stand_in_for, kwargs.values()), strict=True))
-            return exchange.weight_for(method(*map(exchange.stand_in_for, args), **named))
+            positional, named = swapped((args, kwargs), pairing.to_stand_ins)
+            return method(*positional, **named)
 
-        return self._lend(reading, None, call, is_step=False)
+        try:
+            result = self._lend(reading, None, call, is_step=False)
+        finally:
+            swapped((args, kwargs), pairing.to_weights)
+        return swapped(result, pairing.to_weights)
 
     def set_aside(self, work: Closure) -> Any:
         if not self._lending.is_lent or not self.exchange.is_running:
@@ -156,7 +164,7 @@ class OwnStepper(Stepper):
                     self._lending.allow_retry(None if verdict is None else verdict[NORM])
                 self._lending.end()
                 raise
-            self._lending.end(all_moved=is_step)
+            self._lending.end(after_step=is_step)
             return result
 
         return self.exchange.run(lent)

@@ -46,7 +46,7 @@ class Slot:
         self.format: Format = Plain(param.dtype)  # in which the weight is stored just now
         self.master: Tensor | None = None  # the format's second buffer
         # After model.float(), the weight's own memory, which a cast back to half leaves behind.
-        self._widened: tuple[Format, Tensor] | None = None
+        self._widened: Tensor | None = None
         self.sum = Sum(param)
         self.arrivals = Arrivals()
         _slots[id(param)] = self
@@ -95,9 +95,8 @@ class Slot:
     def _behind(self) -> tuple[Format, Tensor | None]:
         """What has the bits that the weight lacks, and the format that it is a part of."""
         p, stored, behind = self.param, self.format, self.master
-        if self._widened is not None and not local(p).is_set_to(local(self._widened[1])):
-            stored, behind = self._widened
-            stored = Mastered(p.dtype) if p.dtype in HALF_DTYPES else stored
+        if self._widened is not None and p.dtype in HALF_DTYPES:
+            stored, behind = Mastered(p.dtype), self._widened
         return stored, behind if behind is not None and behind.shape == p.shape else None
 
     def assign(self, values: Tensor) -> None:
@@ -131,7 +130,8 @@ class Slot:
         p, (stored, behind) = self.param, self._behind()
         wanted = formats.for_weight(self.master_option, p.dtype)
         master = self.master if self.has_master else None
-        if p.dtype != self.format.dtype == p.grad_dtype:
+        was_cast = p.dtype != self.format.dtype
+        if was_cast and p.grad_dtype == self.format.dtype:
             _let_gradient_follow(p)
         if wanted != stored or (master is None and wanted.second_dtype is not None):
             if behind is None and wanted.second_dtype is None:
@@ -143,9 +143,8 @@ class Slot:
                     local(p).data.copy_(first)
         if master is not None and wanted.second_dtype is not None:
             master = laid_out_like(p, master, wanted.second_dtype)
-        earlier: Format | None = None if self.master is None else Mastered(self.format.dtype)
-        earlier = self._widened[0] if self._widened is not None else earlier
-        widened = (earlier, p.detach()) if earlier and p.dtype == torch.float32 else None
+        had_low_bits = self.master is not None or self._widened is not None
+        widened = p.detach() if had_low_bits and p.dtype == torch.float32 else None
         self.format, self.master, self._widened = wanted, master, widened
 
 

@@ -14,7 +14,7 @@ from amp_kit.ops import abi, dispatch, reference
 from amp_kit.ops.backend import launch
 from amp_kit.ops.kernels.stand_ins import WRITE_BACK, FillArgs, WriteBackArgs
 from amp_kit.ops.table import Table
-from amp_kit.parallel.shards import is_dtensor, like, local, locals_of, note_writes, scale_into
+from amp_kit.parallel.shards import is_dtensor, like, local, locals_of, note_writes
 from amp_kit.step.batch import Batch, Located, gradient_of, rows_in
 from amp_kit.step.gradients import without_graph
 from amp_kit.step.scratch import Scratch, offsets_for
@@ -135,11 +135,15 @@ class StandIns:
         changed = map(operator.ne, self._versions, _torch.versions(self.stand_ins))
         return list(itertools.compress(itertools.count(), changed))
 
-    def pass_on_gradients(self) -> None:
+    def pass_on_gradients(self, trust_versions: bool) -> None:
         """An optimizer may zero gradients itself, and they would otherwise add up unseen."""
         now = list(map(gradient_of, self.stand_ins))
         are_same = all(map(operator.is_, now, self._given))
-        if are_same and _torch.versions(self._present) == self._gradient_versions:
+        if (
+            trust_versions
+            and are_same
+            and _torch.versions(self._present) == self._gradient_versions
+        ):
             return
         sources, targets = [], []
         before = iter(self._gradient_versions)
@@ -147,13 +151,14 @@ class StandIns:
             if given is None:
                 continue
             edited = next(before) != _torch.version(given) or grad is not given
+            edited |= not trust_versions and not given.requires_grad
             if grad is None:
                 p.grad = None
             elif edited and p.grad is not None and grad is not p.grad:
                 sources.append(grad.detach())
                 targets.append(p.grad.detach())
         if sources:
-            scale_into(sources, targets, 1.0)
+            _torch.foreach_copy_(locals_of(targets), locals_of(sources))
 
     def write_back(self, *, all_moved: bool) -> list[int]:
         """One launch. Returns the rows whose weights may have changed."""
@@ -198,13 +203,13 @@ class StandIns:
         else:
             changed[rows] = results
 
-    def release(self) -> None:
+    def release(self, trusted: bool) -> None:
         _set_each(self.stand_ins, "grad", itertools.repeat(None))
         self._given, self._present = [], []
-        self._gradients.close()
+        self._gradients.close(trusted)
         if self._values is not None:
             self._bind(None)
-            self._values.close()
+            self._values.close(trusted=True)  # the optimizer saw the stand-ins, not these
 
 
 def _set_each(tensors: list[Tensor], name: str, values: Iterable[object]) -> None:

@@ -209,6 +209,26 @@ def test_a_capture_refuses_to_make_state_and_keeps_its_tables(driver):
     assert tables.isdisjoint(int.from_bytes(each[:8], "little") for each in uploads)
 
 
+def test_a_table_that_is_first_used_in_a_capture_is_uploaded_again_after_it(driver):
+    Pair(CPU, torch.bfloat16, sizes=[9]).train([False])  # loads the kernels
+    pair, native = Pair(CPU, torch.bfloat16, sizes=[9]).train([False]), backend.choose(CPU).native
+    pair.optimizer.zero_grad()
+    pair.model[0].data = pair.model[0].data.clone()
+    pair.optimizer.step()  # a new plan, with no gradient to launch it for
+    run, driver.run, native.capturing = driver.run, lambda launch: None, True
+    pair.step()
+    driver.run, native.capturing = run, False
+    pair.train([False]).check()
+
+
+def test_torch_is_told_once_of_each_other_stream_that_uses_a_table(driver):
+    pair, native = Pair(CPU, torch.bfloat16, sizes=[9]).train([False]), backend.choose(CPU).native
+    assert native.noted_streams == []
+    native.stream = driver.new(Stream(0))
+    pair.train([False, False]).check()
+    assert native.noted_streams == [native.stream] * 3
+
+
 def unscale():
     tensors = [torch.full((3,), 8.0, dtype=dtype) for dtype in (torch.float32, torch.float16)]
     tensors[0][0] = torch.inf

@@ -54,6 +54,26 @@ def test_a_model_that_is_left_in_fp32_goes_on_from_its_masters(half_rig, sgd):
     assert run.values() == approx([0.99], abs=1e-5)
 
 
+def test_rounded_values_that_replace_an_fp32_weights_data_stay(half_rig):
+    run = half_rig.build(Weights([FINE]))
+    run.model.float()
+    run.step([0])
+    run.model[0].data = run.model[0].data.to(half_rig.dtype).float()
+    run.model.state_dict()
+    assert run.values() == [1]
+
+
+def test_a_head_that_is_swapped_in_and_out_again_is_freed(half_rig):
+    run, heads = half_rig.build(Weights([1], [2])), []
+    for _ in range(3):
+        run.model[1] = torch.nn.Parameter(run.model[1].detach().clone())
+        run.opt = amp_kit.AMPOptimizer(torch.optim.Adam(run.model.parameters()), loss_scale=8)
+        run.step([1], [1])
+        heads.append(weakref.ref(run.model[1]))
+    gc.collect()
+    assert [head() is not None for head in heads] == [False, False, True]
+
+
 def test_gradients_follow_a_cast_after_unscale(half_rig, sgd):
     run = half_rig.build(Weights([0]), sgd, loss_scale=4)
     run.backward([1])

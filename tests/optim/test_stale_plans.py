@@ -158,6 +158,8 @@ class Edits(RuleBasedStateMachine):
         if step_meanwhile:
             self.step(1)
         self.run.model.to(dtype)
+        if step_meanwhile:  # or a second model.float() would look like a write of rounded values
+            self.step(2)
 
     @rule(index=indices, how=st.sampled_from(["out", "own group", "first group", "reverse"]))
     def edit_groups(self, index, how):

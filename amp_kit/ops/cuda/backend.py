@@ -21,7 +21,8 @@ class _Loaded(NamedTuple):
 
 class _OnDevice(NamedTuple):
     layout: Layout
-    memory: Tensor  # once freed, it is reused only by later work on the same stream
+    memory: Tensor
+    streams: set[int]  # once freed, it is reused only after the work that these have queued
 
 
 class CudaBackend:
@@ -38,6 +39,9 @@ class CudaBackend:
 
     def _stream(self) -> int:
         return int(torch.cuda.current_stream(self._device).cuda_stream)
+
+    def _note_use(self, memory: Tensor) -> None:
+        memory.record_stream(torch.cuda.current_stream(self._device))
 
     def is_capturing(self) -> bool:
         with torch.cuda.device(self._device):
@@ -78,12 +82,18 @@ class CudaBackend:
 
     def _run(self, loaded: _Loaded, table: Table, addresses: bytes, args: Any) -> None:
         stream = self._stream()
-        if self not in table.prepared:
+        on_device = table.prepared.get(self)
+        if on_device is None:
             layout = Layout(table.rows)
             memory = torch.empty(layout.length, dtype=torch.int64, device=self._device)
             for piece in layout.uploads(memory.data_ptr()):
                 self._driver.launch(loaded.upload, 1, THREADS, stream, piece)
-            table.prepared[self] = _OnDevice(layout, memory)
-        layout, memory = table.prepared[self]
+            on_device = _OnDevice(layout, memory, {stream})
+            if not self.is_capturing():  # or it gets there only when the graph is replayed
+                table.prepared[self] = on_device
+        layout, memory, streams = on_device
+        if stream not in streams:
+            self._note_use(memory)
+            streams.add(stream)
         work = layout.work(memory.data_ptr(), table.kernel.pack(args), addresses)
         self._driver.launch(loaded.run, layout.blocks, THREADS, stream, work)

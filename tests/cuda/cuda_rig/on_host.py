@@ -47,6 +47,7 @@ class HostBackend(cuda_backend.CudaBackend):
 
     def __init__(self, index=0):
         self.index, self.stream, self.capturing = index, 0, False
+        self.noted_streams = []
         super().__init__(torch.device("cpu"))
 
     def _index(self):
@@ -54,6 +55,9 @@ class HostBackend(cuda_backend.CudaBackend):
 
     def _stream(self):
         return self.stream
+
+    def _note_use(self, memory):
+        self.noted_streams.append(self.stream)
 
     def is_capturing(self):
         return self.capturing
