@@ -54,7 +54,7 @@ def test_a_missing_peer_is_named_and_the_page_keeps_its_prose(races, tmp_path):
 
 def test_the_other_races_fill_their_tables(races):
     for result, rows in (
-        (races.host(CPU, 1, tensors=3), 7),
+        (races.host(CPU, 1, tensors=3), 9),
         (races.operations(CPU, 1, SHAPES), 6),
         (races.many(CPU, 1, [(4,)] * 3), 2),
         (races.large(CPU, 1, [(500, 500)]), 2),

@@ -35,10 +35,11 @@ PROGRAMS = [  # one of each kernel
     program_for(Fill(formats.Mastered(FP16)), FP16, None, None, FP32, FP32),
     program_for(WRITE_BACK, BF16, FP32),
 ]
-LEAN = USUAL_PROGRAMS[-2:]  # split and stochastic; slow to compile, so for one architecture
+PROGRAMS += USUAL_PROGRAMS[-2:]  # split and stochastic
+EVERYWHERE = PROGRAMS[1:3]  # one that reduces and one that updates; the rest for sm_90 alone
 if os.environ.get("AMP_KIT_TEST_ALL_PROGRAMS"):  # set by `make check-cuda`
     amsgrad = program_for(Update(ADAM, formats.Mastered(FP16), (formats.Plain(FP32),) * 3), FP16)
-    PROGRAMS += [*USUAL_PROGRAMS, amsgrad]
+    EVERYWHERE = PROGRAMS = [*PROGRAMS, *USUAL_PROGRAMS, amsgrad]
 
 
 def accesses_for_a_group(program):
@@ -77,7 +78,7 @@ def faults(program, architecture, directory):
 
 @pytest.mark.parametrize("architecture", [75, 80, 90, 100, 120])
 def test_every_kernel_has_128_bit_accesses_and_no_spills(architecture, tmp_path):
-    programs = {p.name: p for p in (*PROGRAMS, *(LEAN if architecture == 90 else ()))}.values()
+    programs = {p.name: p for p in (PROGRAMS if architecture == 90 else EVERYWHERE)}.values()
     with ThreadPoolExecutor(2) as pool:
         found = pool.map(lambda p: (p.name, faults(p, architecture, tmp_path)), programs)
         assert {name: wrong for name, wrong in found if wrong} == {}

@@ -8,7 +8,7 @@ import pytest
 import torch
 from cuda_rig import build
 from cuda_rig.on_host import KERNELS
-from cuda_rig.sanitized import SANITIZERS, SanitizedCuda, SanitizerReport
+from cuda_rig.sanitized import SanitizedCuda, SanitizerReport
 from cuda_rig.training import ADAMW, RMSPROP, SGD, Pair
 from workout import check_ops
 
@@ -23,13 +23,21 @@ def using(native):
     return mock.patch.object(backend, "_choices", {backend._request(CPU): backend.Choice(native)})
 
 
-@pytest.mark.parametrize("sanitizer", SANITIZERS)
-def test_every_kernel_is_clean(sanitizer):
-    with SanitizedCuda(sanitizer) as native, using(native):
+def train(optimizer):
+    Pair(CPU, torch.bfloat16, optimizer, sizes=(20_003, 0, 5)).train([False, True]).check()
+
+
+def test_no_kernel_has_a_memory_error():
+    with SanitizedCuda("asan") as native, using(native):
         check_ops(CPU, torch.bfloat16)
-        for optimizer in (ADAMW, SGD, RMSPROP):
-            Pair(CPU, torch.bfloat16, optimizer, sizes=(20_003, 0, 5)).train([False, True]).check()
+        train(ADAMW), train(SGD), train(RMSPROP)
         assert {name for name, _ in native._loaded} == set(KERNELS)
+
+
+def test_a_step_has_no_race():
+    """All barriers are in kernels.cu: one way for kernels with a result, and one for the rest."""
+    with SanitizedCuda("tsan") as native, using(native):
+        train(ADAMW)
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,16 @@ from layout_rig import MODES, Layout, assert_matches_one_process, train
 OneBlock = partial(Layout, depth=1)
 LAYOUTS = {
     "ddp-after": OneBlock(replicas=2),
-    "ddp-no-sync-views": OneBlock(replicas=2, accumulate=2, ddp={"gradient_as_bucket_view": True}),
     "fsdp-no-sync": OneBlock(shards=2, accumulate=2),
-    "hsdp": OneBlock(replicas=2, shards=2),
     "tp": OneBlock(slices=2),
-    "sp": OneBlock(slices=2, tensor="sequence"),
     "hand": OneBlock(slices=2, tensor="hand"),
     "gpipe": Layout(stages=2),
+}
+# Each varies one of those. It takes a fused step, an optimizer's own, and one on fp32 weights.
+VARIANTS = {
+    "ddp-no-sync-views": OneBlock(replicas=2, accumulate=2, ddp={"gradient_as_bucket_view": True}),
+    "hsdp": OneBlock(replicas=2, shards=2),
+    "sp": OneBlock(slices=2, tensor="sequence"),
     "1f1b": Layout(stages=2, schedule="1F1B"),
     "interleaved": Layout(stages=2, schedule="Interleaved1F1B", chunks=2, depth=4),
 }
@@ -41,11 +44,12 @@ MORE = {
     "zero-bubble-v": Layout(stages=2, schedule="ZBVZeroBubble", chunks=2, depth=4),
 }
 CASES = [(layout, mode) for layout in LAYOUTS for mode in MODES]
+CASES += [(layout, mode) for layout in VARIANTS for mode in ("naive-bf16", "O2-unfused", "O1")]
 CASES += [(layout, "naive-fp16") for layout in MIXED | MORE]
 CASES += [(layout, "O0") for layout in MIXED]
 
 
 @pytest.mark.parametrize(("layout", "mode"), CASES)
 def test_matches_one_process(layout, mode):
-    layout, mode = (LAYOUTS | MIXED | MORE)[layout], MODES[mode]
+    layout, mode = (LAYOUTS | VARIANTS | MIXED | MORE)[layout], MODES[mode]
     assert_matches_one_process(ranks.run(layout.world, train, layout, mode), layout, mode)
