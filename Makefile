@@ -1,11 +1,11 @@
-# Every target but gpu-check sets up what it needs, in .venv.
+# Every target but gpu-check and wheel sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 KERNELS := $(shell find kernels -type f)
 NATIVE := $(filter-out %.cmake,$(KERNELS)) $(shell find tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: install test check-install check-neon check-sanitizers check-clang check-cuda gpu-check \
-	lint format bench peers examples pretrained
+.PHONY: install test wheel check-wheel check-install check-neon check-sanitizers check-clang \
+	check-cuda gpu-check lint format bench peers examples pretrained
 
 install: .venv/installed
 
@@ -24,6 +24,16 @@ unexport PYTHONDONTWRITEBYTECODE
 # One thread for each worker, or their pools would fight over the cores.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+
+# From the sdist. It needs nothing of .venv, so CI builds it while that is being filled.
+wheel:
+	rm -rf build/wheel
+	$(PYTHON) -m venv build/wheel/venv
+	build/wheel/venv/bin/pip install --quiet --no-compile build
+	AMP_KIT_BACKEND=native build/wheel/venv/bin/python -m build --quiet --outdir build/wheel
+
+check-wheel: wheel .venv/requirements
+	$(BIN)/python tests/install/check_install.py build/wheel/*.whl
 
 check-install: .venv/requirements
 	$(BIN)/python tests/install/check_install.py $(ARGS)

@@ -125,14 +125,13 @@ def check_use(env, backend):
 
 
 def from_wheel(env, wheel):
+    check_contents(wheel, extensions=1)
     env.install(wheel)
     return check_use(env, "native")
 
 
 def wheel_from_sdist(env):
-    wheel = env.wheel()
-    check_contents(wheel, extensions=1)
-    return from_wheel(env, wheel)
+    return from_wheel(env, env.wheel())
 
 
 def from_git(env):
