@@ -49,7 +49,8 @@ def accesses_for_a_group(program):
     each = [sum(dtype.itemsize // 2 for dtype in pair if dtype) for pair in dtypes]
     return {
         "axpby": (sum(each[:2]), each[2]),
-        "fill": (sum(each[:2]), each[0] + sum(each[3:])),
+        # The weight is read only for a stand-in, and an fp32 weight has none.
+        "fill": (each[0] + (each[1] if each[4] else 0), each[0] + sum(each[3:])),
         "write_back": (sum(each), each[0]),
     }.get(program.kernel.name, (sum(each), sum(each[1:])))
 

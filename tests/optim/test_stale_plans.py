@@ -59,11 +59,13 @@ class Edits(RuleBasedStateMachine):
     def __init__(self, device, setup, optimizer):
         super().__init__()
         mode, dtype, options = SETUPS[setup]
+        torch.manual_seed(0)  # or a failure would not replay
         model = Weights(*(torch.randn(shape) for shape in SHAPES))
         self.run, self.reference = self.runs = Rig(device, dtype, mode).pair(
             model, OPTIMIZERS[optimizer], max_grad_norm=LIMIT, **options
         )
         self.takes_sparse, self.left = optimizer != "own step", []
+        self.sizes = [{shape[0]} for shape in SHAPES]  # that each weight's master may have
         self.step(0)
 
     def move(self, tensor, how, keep):
@@ -138,8 +140,12 @@ class Edits(RuleBasedStateMachine):
 
     @rule(index=indices, rows=st.integers(1, 9))
     def resize_a_weight(self, index, rows):
-        if rows == len(self.run.model[index]):
+        if rows in self.sizes[index]:  # that is a write, under which a master may keep low bits
             return
+        trained = {p for group in self.run.opt.param_groups for p in group["params"]}
+        if self.run.model[index] in trained:
+            self.sizes[index].clear()
+        self.sizes[index].add(rows)
         values = torch.randint(-8, 9, (rows, *SHAPES[index][1:])) / 8
         for run in self.runs:
             p = run.model[index]
@@ -236,6 +242,19 @@ def test_a_resized_weight_with_its_old_state_is_refused(rig):
     run.model[0].data = run.model[0].data.repeat(2)
     with pytest.raises(ValueError, match=r"del optimizer.state\[p\]"):
         run.train([1])
+
+
+@pytest.mark.parametrize("masters", ["fp32", "split"])
+def test_a_weight_that_is_put_away_and_brought_back_keeps_its_master(device, masters):
+    rig = Rig(device, torch.bfloat16, "naive")
+    run = rig.build(Weights(torch.randn(50)), OPTIMIZERS["adamw"], master_weights=masters)
+    (p,) = run.train([0]).model
+    before, values = run.opt.master(p), p.detach().clone()
+    assert not before.equal(values.float())
+    p.data = values.new_empty(0)
+    assert run.opt.master(p).shape == (0,)
+    p.data = values
+    assert run.opt.master(p).equal(before)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
