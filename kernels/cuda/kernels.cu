@@ -18,6 +18,9 @@ using Wide = PlainLanes<8>;  // 16 bytes of a half tensor, and twice 16 of an fp
 constexpr int kThreads = AMP_THREADS, kWarp = 32;
 constexpr i64 kChunk = AMP_CHUNK;
 static_assert(kThreads % kWarp == 0 && kChunk % Wide::kWidth == 0, "whole warps and lanes");
+// Left to choose (0), ptxas squeezes the six columns of a one-moment rule into 40 registers and
+// spills. Four blocks to a multiprocessor allow it 64, as many as Adam takes.
+constexpr int kBlocksAtOnce = Kernel::kColumns == 6 ? 4 : 0;
 
 }  // namespace
 
@@ -99,7 +102,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) AMP_UPLOAD(const AMP_BY_V
 }
 
 // One block for each chunk of each row. The last of a row's blocks to get there finishes the row.
-extern "C" __global__ void __launch_bounds__(kThreads) AMP_RUN(const AMP_BY_VALUE Work work) {
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
+    AMP_RUN(const AMP_BY_VALUE Work work) {
   const int r = row_of(work, blockIdx.x);
   if (!work.addresses[r]) return;
   KernelRow row = work.rows[r];

@@ -101,7 +101,7 @@ def test_one_narrowed_store_of_two_is_seen(monkeypatch, tmp_path):
 
 
 def test_a_spill_is_seen(monkeypatch, tmp_path):
-    plant(monkeypatch, b"__launch_bounds__(kThreads)", b"__maxnreg__(24)")
+    plant(monkeypatch, b"__launch_bounds__(kThreads, kBlocksAtOnce)", b"__maxnreg__(24)")
     assert "spills" in faults(PROGRAMS[2], 90, tmp_path)
 
 
