@@ -43,6 +43,10 @@ def other_strides(tensor):
     return tensor.permute(backwards).contiguous().permute(backwards)
 
 
+def trained(run):
+    return [p for group in run.opt.param_groups for p in group["params"]]
+
+
 ODD_GRADIENTS = {
     "missing": lambda grad: None,
     "sparse": torch.Tensor.to_sparse,
@@ -104,8 +108,7 @@ class Edits(RuleBasedStateMachine):
                 p.grad = ODD_GRADIENTS[kind](p.grad)
             if kind == "missing":
                 self.reference.model[index].grad = None
-        trained = [p for group in self.reference.opt.param_groups for p in group["params"]]
-        norm = nn.utils.clip_grad_norm_(trained, LIMIT)
+        norm = nn.utils.clip_grad_norm_(trained(self.reference), LIMIT)
         for run in self.runs:
             run.opt.step()
             run.model.zero_grad()
@@ -142,8 +145,7 @@ class Edits(RuleBasedStateMachine):
     def resize_a_weight(self, index, rows):
         if rows in self.sizes[index]:  # that is a write, under which a master may keep low bits
             return
-        trained = {p for group in self.run.opt.param_groups for p in group["params"]}
-        if self.run.model[index] in trained:
+        if self.run.model[index] in set(trained(self.run)):
             self.sizes[index].clear()
         self.sizes[index].add(rows)
         values = torch.randint(-8, 9, (rows, *SHAPES[index][1:])) / 8
