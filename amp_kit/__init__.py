@@ -24,6 +24,7 @@ from amp_kit.parallel.groups import ParallelGroups
 from amp_kit.parallel.loss import VocabParallelCrossEntropyLoss
 from amp_kit.parallel.marks import mark_sharded, mark_tied_copy
 from amp_kit.policy import AMP_TYPE
+from amp_kit.revert import revert
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler, DynamicGradScaler
 from amp_kit.step.optimizer import AMPOptimizer
 from amp_kit.step.skips import NonFiniteError
@@ -55,6 +56,7 @@ __all__ = [
     "mark_sharded",
     "mark_tied_copy",
     "ops",
+    "revert",
 ]
 
 # Imported on first use, so that training does not pay for them.

@@ -10,8 +10,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import nn
 
 from amp_kit.formats import HALF_DTYPES
+from amp_kit.model import forward
+from amp_kit.model.casts import Casts
+from amp_kit.model.forward import ConvertedFunction, Forward
 from amp_kit.policy import Policy
 from amp_kit.recipe import Recipe
 from amp_kit.step.conversion import Conversion
@@ -60,6 +64,21 @@ class _Setup(_Record):
 class _Redirect(functools.partial[Any]):
     """In an optimizer that pickled all its attributes. The new wrapper replaces it."""
 
+
+def _migrate_forward(self: Forward, target: Any, casts: Casts, override: Any) -> None:
+    """A `Forward` held its casts, and only a model's own knew of autocast."""
+    if not isinstance(target, nn.Module):
+        self.__class__ = ConvertedFunction
+        self.__setstate__({"function": target, "casts": casts})
+        return
+    if casts.autocast in HALF_DTYPES and casts.operands is not None:
+        casts.operands.autocast, casts.operands.outputs = casts.autocast, casts.outputs
+    self.__setstate__({"module": target, "override": override})
+    # Pickle goes on to add the module's stored attributes.
+    forward.install(target, casts, is_root=casts.outputs is not None or casts.inputs in HALF_DTYPES)
+
+
+Forward.migrate = _migrate_forward  # type: ignore[attr-defined]
 
 _NAMES: dict[str, dict[str, Any]] = {
     "optim": {},

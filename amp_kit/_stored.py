@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 VERSION = 2  # the pickles of 0.1.0 name classes, and _legacy.py loads those
-_KINDS: dict[str, type] = {}
+_KINDS: dict[str, Any] = {}
 
 
 def restore(version: int, kind: str) -> Any:
@@ -13,7 +13,7 @@ def restore(version: int, kind: str) -> Any:
             f"The pickle has format version {version}, and this amp_kit reads up to {VERSION}. "
             "Upgrade amp_kit."
         )
-    return object.__new__(_KINDS[kind])
+    return _KINDS[kind].__new__(_KINDS[kind])
 
 
 class Stored:

@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 
 from amp_kit import _checks
 from amp_kit.formats import HALF_DTYPES
-from amp_kit.model.conversion import convert_criterion, convert_forwards, stage_policies, unwrap
+from amp_kit.model.conversion import convert_criterion, convert_forwards, unwrap
 from amp_kit.model.hardware import default_dtype, widens
-from amp_kit.model.islands import Island, find_islands
-from amp_kit.model.weights import cast_weights, plan_casts
+from amp_kit.model.islands import Island, Islands, find_islands
+from amp_kit.model.stages import cast_last_output_only, find_chunks
+from amp_kit.model.weights import Plan, cast_weights, plan_casts
 from amp_kit.ops.backend import choose
 from amp_kit.parallel import wrappers
 from amp_kit.parallel.groups import ParallelGroups
@@ -32,9 +33,16 @@ from amp_kit.step.fused_step import check_servable
 from amp_kit.step.model_state import follow_state
 from amp_kit.step.optimizer import AMPOptimizer
 from amp_kit.step.plain_optimizers import watch_plain_optimizers
+from amp_kit.step.rollback import rolled_back_on_failure
 from amp_kit.step.wrapper import check_wrappable
 
 _Models = TypeVar("_Models", bound=nn.Module | Sequence[nn.Module])
+
+
+@overload
+def convert(
+    model: _Models, optimizer: None = None, criterion: Any = None, mode: str = ..., **options: Any
+) -> tuple[_Models, None, Any]: ...
 
 
 @overload
@@ -56,7 +64,7 @@ def convert(
 @_checks.explains_keywords  # type: ignore[misc]
 def convert(
     model: _Models,
-    optimizer: Optimizer | Sequence[Optimizer],
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     criterion: Callable[..., Any] | None = None,
     mode: str = "naive",
     *,
@@ -67,7 +75,7 @@ def convert(
     cast_inputs: bool = True,
     output_fp32: bool = True,
     fp32_grads: bool = False,
-    master_weights: str | bool | None = None,
+    master_weights: torch.dtype | str | bool | None = None,
     state_dtype: torch.dtype | str | None = None,
     opt_level: str | None = None,
     groups: ParallelGroups | None = None,
@@ -84,7 +92,15 @@ def convert(
         outputs=torch.float32 if _checks.flag("output_fp32", output_fp32) else None,
     )
     if not as_list(optimizer):
-        raise ValueError("The list of optimizers is empty. Pass at least one.")
+        raise ValueError("The list of optimizers is empty. Pass at least one, or None.")
+    if optimizer is None:
+        _refuse_without_optimizer(
+            loss_scale=loss_scale,
+            max_grad_norm=max_grad_norm,
+            master_weights=master_weights or None,
+            state_dtype=state_dtype,
+            sync_buffers=sync_buffers or None,
+        )
     return apply_policy(
         policy,
         model,
@@ -100,6 +116,15 @@ def convert(
         sync_buffers=sync_buffers,
         max_skipped_steps=max_skipped_steps,
     )
+
+
+def _refuse_without_optimizer(**options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(
+                f"{name} would have no effect, since there is no optimizer. Leave it out, or pass "
+                "the optimizer to convert."
+            )
 
 
 def as_list(value: Any) -> list[Any]:
@@ -124,7 +149,8 @@ def apply_policy(
     kind: type[AMPOptimizer] = AMPOptimizer,
 ) -> tuple[Any, Any, Any]:
     """The one conversion, behind `convert` and behind other libraries' names for it."""
-    models, optimizers = [unwrap(each) for each in as_list(model)], as_list(optimizer)
+    models = [unwrap(each) for each in as_list(model)]
+    optimizers = [] if optimizer is None else as_list(optimizer)
     _check_criterion(criterion)
     if not models:
         raise ValueError("The list of models is empty. Pass at least one.")
@@ -159,26 +185,43 @@ def apply_policy(
     choose(device), widens(device, half)  # these refuse bad environment variables
 
     # Nothing has changed so far, and nothing is refused from here on.
-    for p in (*known, *trained):
-        slot = conversion.take_over(p) if p in trained else conversion.slot(p)
-        slot.home = homes.get(p, slot.home)
-    for p, earlier in cast_weights(models, plan).items():
+    changed = [*as_list(model), *([criterion] if isinstance(criterion, nn.Module) else [])]
+    with rolled_back_on_failure(changed, optimizers, recipe.scaler, known | trained, plan):
+        for p in (*known, *trained):
+            slot = conversion.take_over(p) if p in trained else conversion.slot(p)
+            slot.home = homes.get(p, slot.home)
+        _convert_weights(as_list(model), conversion, plan, trained)
+        _convert_modules(models, conversion, islands)
+        criterion = None if criterion is None else convert_criterion(criterion, policy, half)
+        wrapped = [kind._around(inner, conversion) for inner in optimizers]
+    if not isinstance(optimizer, (list, tuple)):
+        return model, next(iter(wrapped), None), criterion
+    return model, wrapped, criterion
+
+
+def _convert_weights(
+    given: list[nn.Module], conversion: Conversion, plan: Plan, trained: set[Tensor]
+) -> None:
+    for p, earlier in cast_weights(given, plan).items():
         if p.requires_grad and p in trained and not conversion.slot(p).has_master:
             conversion.slot(p).assign(earlier)
-    if fp32_grads:
+    wrappers.rebuild_ddp(given, plan)
+    if conversion.recipe.fp32_grads:
         for p in trained:
             conversion.slot(p).sum.start()
-    wrappers.rebuild_ddp(as_list(model), plan)
-    for module in (m for each in as_list(model) for m in each.modules() if fp32_grads):
-        ddp.average_sums(module)
+        for module in (module for model in given for module in model.modules()):
+            ddp.average_sums(module)
     watch_plain_optimizers()
+
+
+def _convert_modules(models: list[nn.Module], conversion: Conversion, islands: Islands) -> None:
+    recipe = conversion.recipe
     follow_state(models, conversion)
-    conversion.guards = convert_forwards(stage_policies(models, policy, groups), islands, half)
-    for each in models:
-        vars(each)[CONVERTED] = conversion
-    criterion = None if criterion is None else convert_criterion(criterion, policy, half)
-    wrapped = [kind._around(inner, conversion) for inner in optimizers]
-    return model, wrapped if isinstance(optimizer, (list, tuple)) else wrapped[0], criterion
+    chunks = find_chunks(models, recipe.groups)
+    conversion.guards = convert_forwards(chunks, recipe.policy, islands, recipe.half)
+    cast_last_output_only(chunks, recipe.groups)
+    for model in models:
+        vars(model)[CONVERTED] = conversion
 
 
 def _check_criterion(criterion: Any) -> None:

@@ -17,6 +17,10 @@ _DTYPE_NAMES = {
     "bfloat16": torch.bfloat16,
     "fp16": torch.float16,
     "float16": torch.float16,
+    "half": torch.float16,
+    "fp32": torch.float32,
+    "float32": torch.float32,
+    "float": torch.float32,
 }
 
 LossScaleOption = str | float | BaseGradScaler | None
@@ -51,19 +55,20 @@ class Policy:
                 "loss_scale cannot be a GradScaler: the converted optimizer does that job. "
                 'Pass "dynamic", or amp_kit.DynamicGradScaler(...) with its settings.'
             )
-        if loss_scale == "dynamic":
+        if _tidy(loss_scale) == "dynamic":
             return self.dynamic_scaler()
         if isinstance(loss_scale, str):
             hint = _checks.unknown("loss_scale", loss_scale, ["dynamic"])
             raise ValueError(f"{hint} A number or a scaler object also works.")
         return ConstantGradScaler(scale_value("loss_scale", loss_scale))
 
-    def with_masters(self, master_weights: str | bool | None) -> "Policy":
+    def with_masters(self, master_weights: torch.dtype | str | bool | None) -> "Policy":
         if master_weights is None:
             return self
-        storage: Any = "fp32" if master_weights is True else master_weights
+        is_fp32 = master_weights is True or _named_dtype(master_weights) == torch.float32
+        storage = "fp32" if is_fp32 else _tidy(master_weights)
         if storage is not False and storage not in MASTER_OPTIONS:
-            hint = _checks.unknown("master_weights", storage, MASTER_OPTIONS)
+            hint = _checks.unknown("master_weights", master_weights, MASTER_OPTIONS)
             raise ValueError(f"{hint} False turns masters off.")
         if master_weights and self.weights == "fp32":
             raise ValueError(
@@ -87,10 +92,21 @@ _OPT_LEVELS = {
 }
 
 
+def _tidy(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _named_dtype(value: Any) -> torch.dtype | None:
+    if isinstance(value, str):
+        return _DTYPE_NAMES.get(_tidy(value).removeprefix("torch."))
+    return value if isinstance(value, torch.dtype) else None
+
+
 def parse_mode(mode: str) -> AMP_TYPE:
     names = [member.value for member in AMP_TYPE]
-    if (value := getattr(mode, "value", mode)) in list(_OPT_LEVELS):
-        raise ValueError(f'{value} is not a mode. Pass mode="apex", opt_level="{value}".')
+    value = _tidy(getattr(mode, "value", mode))
+    if (level := str(value).upper()) in _OPT_LEVELS:
+        raise ValueError(f'{level} is not a mode. Pass mode="apex", opt_level="{level}".')
     if value not in names:
         raise ValueError(_checks.unknown("mode", mode, names))
     return AMP_TYPE(value)
@@ -103,6 +119,7 @@ def find_policy(mode: str, opt_level: str | None = None) -> Policy:
             raise ValueError(f'opt_level makes no sense in mode {name!r}. It is for mode="apex".')
         return _MODES[name]
     level = "O1" if opt_level is None else opt_level
+    level = level.strip().upper() if isinstance(level, str) else level
     if level in ("00", "01", "02", "03"):
         raise ValueError(
             f"Unknown opt_level {level!r}: it begins with the letter O, not the digit zero. "
@@ -114,12 +131,12 @@ def find_policy(mode: str, opt_level: str | None = None) -> Policy:
 
 
 def parse_state_dtype(value: torch.dtype | str | None) -> torch.dtype:
-    if value in (None, torch.float32, "fp32", "float32"):
-        return torch.float32
-    if value in (torch.bfloat16, "bf16", "bfloat16"):
-        return torch.bfloat16
+    dtype = torch.float32 if value is None else _named_dtype(value)
+    if dtype in (torch.float32, torch.bfloat16):
+        return dtype
     raise ValueError(
-        f'state_dtype must be "fp32" or "bf16", not {value!r}: moments need the range of fp32.'
+        f'state_dtype must be "fp32" or "bf16", not {value!r}'
+        + (": moments need the range of fp32." if dtype == torch.float16 else ".")
     )
 
 
@@ -128,10 +145,13 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def parse_dtype(value: torch.dtype | str) -> torch.dtype:
-    if isinstance(value, torch.dtype) and value in HALF_DTYPES:
-        return value
-    if isinstance(value, str) and value in _DTYPE_NAMES:
-        return _DTYPE_NAMES[value]
-    if isinstance(value, torch.dtype):
-        raise ValueError(f"dtype is the half precision to train in: bf16 or fp16, not {value}.")
-    raise ValueError(_checks.unknown("dtype", value, _DTYPE_NAMES))
+    dtype = _named_dtype(value)
+    if dtype is None:
+        raise ValueError(_checks.unknown("dtype", value, ("bf16", "bfloat16", "fp16", "float16")))
+    if dtype not in HALF_DTYPES:
+        hint = ' To train in fp32, pass mode="apex", opt_level="O0".'
+        raise ValueError(
+            f"dtype is the half precision to train in: bf16 or fp16, not {value!r}."
+            + (hint if dtype == torch.float32 else "")
+        )
+    return dtype

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import repeat
 
 import torch
+from forward import forward
 from host import host
 from page import Result
 from steppers import ENTRANTS, Entrant, Stepper, ours, torch_default, torch_fused
@@ -228,6 +229,7 @@ def growth(device: torch.device, rounds: int, steps: int = 10_000) -> Result:
 
 RACES = {
     "host": host,
+    "forward": forward,
     "growth": growth,
     "many": many,
     "ops": operations,

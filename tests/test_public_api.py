@@ -27,7 +27,7 @@ VocabParallelCrossEntropyLoss(group=None, vocab_size=None, ignore_index=-100, re
     label_smoothing=0.0)
 benchmark(*models, device=None, dtype=None, modes=None, seconds=25.0, steps=None, progress=True)
 clip_grad_norm_fp32(parameters, max_norm, norm_type=2.0, *, groups=None)
-convert(model, optimizer, criterion=None, mode='naive', *, dtype=None, loss_scale=None,
+convert(model, optimizer=None, criterion=None, mode='naive', *, dtype=None, loss_scale=None,
     max_grad_norm=None, keep_fp32=(), cast_inputs=True, output_fp32=True, fp32_grads=False,
     master_weights=None, state_dtype=None, opt_level=None, groups=None, sync_buffers=False,
     max_skipped_steps=50)
@@ -40,6 +40,7 @@ diagnose(model, closure, optimizer=None, *, dtype=None, loss_scale=None)
 mark_sharded(p, dim, num_partitions=None)
 mark_tied_copy(p)
 ops
+revert(model)
 """
 OPS = """
 multi_tensor_axpby(a, xs, b, ys, outputs)

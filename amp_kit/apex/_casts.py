@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from amp_kit.model.casting import cast
 from amp_kit.model.containers import tensors_in
-from amp_kit.model.operands import cast
 
 Function = Callable[..., Any]
 active = SimpleNamespace(half=None)  # O1's dtype, once it is initialized
@@ -44,7 +44,8 @@ def _casting(function: Function, pick: Callable[[Any], torch.dtype]) -> Function
             return function(*args, **kwargs)
         dtype = pick((args, kwargs))
         with _autocast_off() if dtype == torch.float32 else contextlib.nullcontext():
-            return function(*cast(args, dtype), **cast(kwargs, dtype))
+            args, kwargs = cast((args, kwargs), dtype)
+            return function(*args, **kwargs)
 
     return wrapper
 

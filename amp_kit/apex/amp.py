@@ -24,6 +24,7 @@ from amp_kit.apex._optimizer import ApexOptimizer, converted, scaled
 from amp_kit.apex._options import Options
 from amp_kit.apex._scale import ApexScale
 from amp_kit.convert import apply_policy, as_list
+from amp_kit.model.conversion import is_converted
 from amp_kit.policy import Policy
 from amp_kit.scalers import DynamicGradScaler
 from amp_kit.step.wrapper import check_wrappable
@@ -95,7 +96,10 @@ def _convert(
     models: Any, optimizers: list[Any], policy: Policy, half: torch.dtype
 ) -> list[ApexOptimizer]:
     """Scripts initialize a model again for each stage of training, with a new optimizer."""
-    earlier = [_settings.get(m) if isinstance(m, nn.Module) else None for m in as_list(models)]
+    earlier = [
+        _settings.get(m) if isinstance(m, nn.Module) and is_converted(m) else None
+        for m in as_list(models)
+    ]
     if not earlier or not all(earlier):
         result = apply_policy(
             policy, models, optimizers, dtype=half, loss_scale=1, kind=ApexOptimizer

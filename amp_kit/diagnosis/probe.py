@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from amp_kit import _torch
+from amp_kit.model.casts import is_island
 from amp_kit.model.containers import tensors_in
-from amp_kit.model.forward import is_island
 
 # Bin i of a histogram counts the magnitudes above 2**(i + LOWEST - 1), up to 2**(i + LOWEST).
 LOWEST, BINS = -150, 279

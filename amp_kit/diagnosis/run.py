@@ -14,7 +14,7 @@ from amp_kit.diagnosis.probe import Event, Layer
 from amp_kit.diagnosis.report import Diagnosis
 from amp_kit.diagnosis.trials import Options, Outcome, Trials, underflow, without_masks
 from amp_kit.formats import HALF_DTYPES
-from amp_kit.model.forward import casts_of
+from amp_kit.model.casts import casts_of
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.policy import parse_dtype
 from amp_kit.scalers import scale_value

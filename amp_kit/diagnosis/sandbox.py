@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from amp_kit.formats import HALF_DTYPES
+from amp_kit.model import forward
+from amp_kit.model.casts import Casts, casts_of
 from amp_kit.model.conversion import convert_forwards
-from amp_kit.model.forward import Casts, Forward, casts_of
 from amp_kit.model.islands import find_islands
+from amp_kit.model.operands import Operands
 from amp_kit.model.weights import cast_weights, plan_casts
 from amp_kit.policy import Policy
 
@@ -57,7 +59,7 @@ def _isolate(
     if isinstance(module, nn.parallel.DistributedDataParallel):
         attributes["forward"] = module.module  # so that one rank can do this alone
     elif (casts := casts_of(module)) is not None:
-        Forward.install(module, replace(casts, guard=None))
+        forward.install(module, replace(casts, guard=None))
 
 
 @contextlib.contextmanager
@@ -83,7 +85,7 @@ def pretend_converted(models: list[nn.Module], half: torch.dtype, keep: set[nn.M
     """Inside a sandbox: the default mode. `convert` itself would remember the models after it."""
     islands = find_islands(models, keep, half)
     cast_weights(models, plan_casts(models, islands, Policy(), half))
-    convert_forwards(dict.fromkeys(models, Policy()), islands, half)
+    convert_forwards(models, Policy(), islands, half)
 
 
 def recast(models: Sequence[nn.Module], dtype: torch.dtype, islands: set[nn.Module]) -> None:
@@ -94,13 +96,15 @@ def recast(models: Sequence[nn.Module], dtype: torch.dtype, islands: set[nn.Modu
 
     for module in {module for model in models for module in model.modules()}:
         old = casts_of(module)
+        if old is not None and (own := old.operands) is not None and own.autocast is not None:
+            old = replace(old, operands=Operands(moved(own.autocast), own.outputs))
         if module in islands:
             fp32 = torch.float32
-            Forward.install(module, replace(old or Casts(), inputs=fp32, autocast=fp32))
+            forward.install(module, replace(old or Casts(), inputs=fp32, autocast=fp32))
         elif old is not None:
             new = replace(old, inputs=moved(old.inputs), outputs=moved(old.outputs))
             feeds = old.feeds_islands or (module in models and bool(islands))
-            Forward.install(module, replace(new, autocast=moved(old.autocast), feeds_islands=feeds))
+            forward.install(module, replace(new, autocast=moved(old.autocast), feeds_islands=feeds))
         for buffer in module.buffers(recurse=False):
             if buffer.dtype in HALF_DTYPES:
                 buffer.data = buffer.to(torch.float32 if module in islands else dtype)

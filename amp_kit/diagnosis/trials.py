@@ -15,7 +15,7 @@ from amp_kit import _torch
 from amp_kit.diagnosis.probe import LOWEST, Event, Layer, Probe, Trace
 from amp_kit.diagnosis.sandbox import pretend_converted, recast, sandbox
 from amp_kit.formats import HALF_DTYPES
-from amp_kit.model.forward import is_island
+from amp_kit.model.casts import is_island
 
 # A layer is starved if underflow takes more than this share of its weights' summed |gradients|.
 # Not of their number: a language model's head always has a majority that is too small to matter.
@@ -112,7 +112,7 @@ class Trials:
         patterns: dict[str, None] = {}
         for name, module in self.named:
             if module in chosen and module not in inner:
-                exact = glob.escape(name)
+                exact = glob.escape(name) or "*"
                 wide = re.sub(r"(?<=\.)\d+(?=\.)", "*", exact, count=1)
                 matched = [m for other, m in self.named if fnmatchcase(other, wide)]
                 patterns[wide if len(matched) > 1 and chosen.issuperset(matched) else exact] = None

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 from amp_kit import _checks
 from amp_kit.convert import convert
 from amp_kit.formats import HALF_DTYPES
-from amp_kit.integrations._loan import Loan
-from amp_kit.model.forward import Forward
+from amp_kit.integrations._borrowed import BorrowedModel
+from amp_kit.model import scope
+from amp_kit.model.casts import casts_of
 from amp_kit.model.hardware import default_dtype
 from amp_kit.model.islands import find_islands
 from amp_kit.model.operands import Operands
@@ -49,7 +50,7 @@ class AMPPrecision(Precision):
             raise TypeError(_checks.unknown("option", name, _OPTIONS))
         find_policy(mode, options.get("opt_level"))
         self._options = {"mode": mode, **options}
-        self._loan: Loan | None = None
+        self._borrowed: BorrowedModel | None = None
         self._has_half_weights = False
         self._name_precision(torch.device("cpu"))
 
@@ -69,7 +70,7 @@ class AMPPrecision(Precision):
         params = list(module.parameters())
         if not params:
             return model, optimizers, lr_schedulers
-        if any(isinstance(m.forward, Forward) for m in module.modules() if list(m.parameters())):
+        if any(casts_of(m) for m in module.modules() if list(m.parameters())):
             raise ValueError("The plugin converts the module itself. Leave out amp_kit.convert.")
         options = {
             **self._options,
@@ -83,27 +84,29 @@ class AMPPrecision(Precision):
         inner = optimizers if trains else [torch.optim.SGD(params)]
         # A step need not go through forward, so each child with weights is a model as well.
         children = [child for child in module.children() if list(child.parameters())]
-        self._loan = Loan(module, lambda: convert([model, *children], inner, **options)[1])
+        self._borrowed = BorrowedModel(
+            module, lambda: convert([model, *children], inner, **options)[1]
+        )
         self._module = module
         self._has_half_weights = any(p.dtype in HALF_DTYPES for p in params)
         self._name_precision(params[0].device)
-        return model, list(self._loan.optimizers) if trains else optimizers, lr_schedulers
+        return model, list(self._borrowed.optimizers) if trains else optimizers, lr_schedulers
 
     def teardown(self) -> None:
-        if self._loan is not None:
-            loan, self._loan, self._has_half_weights = self._loan, None, False
+        if self._borrowed is not None:
+            borrowed, self._borrowed, self._has_half_weights = self._borrowed, None, False
             del self._module
-            loan.end()
+            borrowed.give_back()
 
     def forward_context(self) -> Any:
         """A step may itself compute with the half weights."""
-        return Operands() if self._has_half_weights else contextlib.nullcontext()
+        return scope.eagerly(Operands()) if self._has_half_weights else contextlib.nullcontext()
 
     def backward(  # type: ignore[override]
         self, tensor: Tensor, model: LightningModule, optimizer: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if self._loan is not None:  # all its optimizers share one scale
-            tensor = self._loan.optimizers[0].scale_loss(tensor)
+        if self._borrowed is not None:  # all its optimizers share one scale
+            tensor = self._borrowed.optimizers[0].scale_loss(tensor)
         super().backward(tensor, model, optimizer, *args, **kwargs)
 
     def optimizer_step(  # type: ignore[override]
@@ -130,12 +133,12 @@ class AMPPrecision(Precision):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """So that `load_from_checkpoint` gets the weights in full precision."""
-        if self._loan is not None:
+        if self._borrowed is not None:
             saved, values = checkpoint["state_dict"], {}
             for key, tensor in self._module.state_dict(keep_vars=True).items():
                 if key in saved and isinstance(tensor, Tensor) and tensor.dtype in HALF_DTYPES:
                     if tensor not in values:
-                        values[tensor] = self._loan.value(tensor).cpu()
+                        values[tensor] = self._borrowed.value(tensor).cpu()
                     saved[key] = values[tensor]
 
 

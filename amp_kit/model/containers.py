@@ -6,31 +6,106 @@ from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from amp_kit import _torch
+
+Entries = list[tuple[Any, Any]]
+Found = dict[int, tuple[Any, Entries]]
+Keys = dict[int, None]  # ids, in order
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Containers keep their type, and one in which nothing changes is returned itself.
 
-    torch's pytree rebuilds every container, and does not look into unregistered ones.
+    What was one object in several places still is. torch's pytree parts those, rebuilds every
+    container, and does not look into unregistered ones.
     """
-    return _map(function, value)[0]
+    if isinstance(value, Tensor):
+        return function(value)
+    if torch.compiler.is_compiling():
+        return _map_traced(function, value, [])[0]
+    return copies_with(function, value).get(id(value), value)
+
+
+def copies_with(function: Callable[[Tensor], Tensor], value: Any) -> dict[int, Any]:
+    """By the id of what it replaces: each changed tensor, and each container on the way to one."""
+    found, holders = _walk(value)
+    copies = {
+        key: new
+        for key, (old, _) in found.items()
+        if isinstance(old, Tensor) and (new := function(old)) is not old
+    }
+    outdated: Keys = {}
+    for key in (waiting := list(copies)):
+        waiting += [holder for holder in holders[key] if holder not in outdated]
+        outdated |= holders[key]
+    # A cycle always runs through a container that can be filled later. A tuple cannot be.
+    mutable = [key for key in outdated if not isinstance(found[key][0], tuple)]
+    copies |= {key: _shallow_copy(found[key][0]) for key in mutable}
+    for key in outdated:
+        changes = _changes(key, found, outdated, copies)
+        if not isinstance(old := found[key][0], tuple):
+            _fill(copies[key], changes)
+        elif key not in copies:
+            copies[key] = _tuple_with(old, changes)
+    return copies
+
+
+def _changes(key: int, found: Found, outdated: Keys, copies: dict[int, Any]) -> dict[Any, Any]:
+    """The new entries of a container. It makes the tuples among them that are still missing."""
+    entries = found[key][1]
+    for _, item in entries:
+        if id(item) in outdated and id(item) not in copies:
+            copies[id(item)] = _tuple_with(item, _changes(id(item), found, outdated, copies))
+    return {place: copies[id(item)] for place, item in entries if id(item) in copies}
+
+
+def _walk(value: Any) -> tuple[Found, dict[int, Keys]]:
+    """By id: each object with its entries, and the containers that hold it."""
+    found: Found = {}
+    holders: dict[int, Keys] = {id(value): {}}
+    for item in (waiting := [value]):
+        found[id(item)] = item, (entries := _entries(item))
+        for _, inner in entries:
+            if id(inner) not in holders:
+                holders[id(inner)] = {}
+                waiting.append(inner)
+            holders[id(inner)][id(item)] = None
+    return found, holders
+
+
+def _map_traced(
+    function: Callable[[Tensor], Tensor], value: Any, done: list[tuple[Tensor, Tensor]]
+) -> tuple[Any, bool]:
+    """Also says whether anything changed. After an `id`, torch.compile would compile each call."""
+    if isinstance(value, Tensor):
+        for old, new in done:
+            if old is value:
+                return new, True
+        result = function(value)
+        if result is not value:
+            done.append((value, result))
+        return result, result is not value
+    changes = {}
+    for key, old in _entries(value):
+        new, changed = _map_traced(function, old, done)
+        if changed:
+            changes[key] = new
+    if not changes:
+        return value, False
+    if isinstance(value, tuple):
+        return _tuple_with(value, changes), True
+    return _fill(_shallow_copy(value), changes), True
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    return [tensor for _, item in _entries(value) for tensor in tensors_in(item)]
-
-
-def copies_in(result: Any, value: Any) -> list[Any]:
-    """The tensors and containers that `map_tensors` made anew, on its way to `result`."""
-    if result is value:
-        return []
-    pairs = zip(_entries(result), _entries(value), strict=True)
-    return [result, *(each for (_, new), (_, old) in pairs for each in copies_in(new, old))]
+    if torch.compiler.is_compiling():
+        return [tensor for _, item in _entries(value) for tensor in tensors_in(item)]
+    return [item for item, _ in _walk(value)[0].values() if isinstance(item, Tensor)]
 
 
 def fingerprint(value: Any) -> Any:
@@ -40,20 +115,7 @@ def fingerprint(value: Any) -> Any:
     return [(key, id(item)) for key, item in _entries(value)]
 
 
-def _map(function: Callable[[Tensor], Tensor], value: Any) -> tuple[Any, bool]:
-    """Also says whether anything changed: torch.compile cannot compare containers by identity."""
-    if isinstance(value, Tensor):
-        result = function(value)
-        return result, result is not value
-    changes = {}
-    for key, old in _entries(value):
-        new, changed = _map(function, old)
-        if changed:
-            changes[key] = new
-    return (_with(value, changes), True) if changes else (value, False)
-
-
-def _entries(value: Any) -> list[tuple[Any, Any]]:
+def _entries(value: Any) -> Entries:
     if isinstance(value, (tuple, list)):
         return list(enumerate(value))
     if isinstance(value, (dict, UserDict)):
@@ -63,14 +125,19 @@ def _entries(value: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def _with(value: Any, changes: dict[Any, Any]) -> Any:
-    if isinstance(value, tuple):
-        items = [changes.get(index, item) for index, item in enumerate(value)]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    result = type(value)(value) if type(value) in (list, dict) else copy.copy(value)
+def _tuple_with(value: Any, changes: dict[Any, Any]) -> Any:
+    items = [changes.get(index, item) for index, item in enumerate(value)]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+
+def _shallow_copy(value: Any) -> Any:
+    return type(value)(value) if type(value) in (list, dict) else copy.copy(value)
+
+
+def _fill(container: Any, changes: dict[Any, Any]) -> Any:
     for key, item in changes.items():
-        if isinstance(value, (list, dict, UserDict)):
-            result[key] = item
+        if isinstance(container, (list, dict, UserDict)):
+            container[key] = item
         else:
-            object.__setattr__(result, key, item)  # a dataclass may be frozen
-    return result
+            object.__setattr__(container, key, item)  # a dataclass may be frozen
+    return container

@@ -1,24 +1,29 @@
 """Converts models and criteria in place. A wrapping module would change keys and types."""
 
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
-from amp_kit.model.forward import Casts, Forward, is_island
+from amp_kit.model import dispatch, forward
+from amp_kit.model.casts import CASTS, Casts, is_island
+from amp_kit.model.forward import ConvertedFunction
 from amp_kit.model.hardware import widens
 from amp_kit.model.islands import Islands
 from amp_kit.model.operands import Operands
 from amp_kit.model.statistics import StatisticsGuard
-from amp_kit.parallel.groups import ParallelGroups, is_last_stage, is_pipelined
 from amp_kit.policy import CONVERTED, Policy
 
 _log = logging.getLogger("amp_kit")
+_USUAL_DEPTH = 40  # of modules inside modules
+_FRAMES_ADDED = 8  # for each of them, at most
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -33,36 +38,30 @@ def unwrap(model: nn.Module) -> nn.Module:
             raise ValueError(
                 "This model, or a part of it, is already converted. To train it with a new "
                 "optimizer, wrap that one alone: amp_kit.AMPOptimizer(optimizer). Models that "
-                "share a layer are converted together: convert([a, b], ...)."
+                "share a layer are converted together: convert([a, b], ...). To convert it with "
+                "other options, call amp_kit.revert(model) first."
             )
         if isinstance(module, torch.jit.ScriptModule):
             raise TypeError("A TorchScript module cannot be converted. Pass the eager module.")
     return model
 
 
-def stage_policies(
-    models: list[nn.Module], policy: Policy, groups: ParallelGroups | None
-) -> dict[nn.Module, Policy]:
-    """In a pipeline, what passes between stages stays half. Only the last output is cast."""
-    if groups is None or not is_pipelined(groups):
-        return dict.fromkeys(models, policy)
-    chunks = [c for m in models for c in (m if type(m) is nn.ModuleList else [m])]
-    policies = dict.fromkeys(chunks, replace(policy, outputs=None))
-    if is_last_stage(groups):
-        policies[chunks[-1]] = policy
-    return policies
+def is_converted(model: nn.Module) -> bool:
+    """Also if only a part of it is."""
+    return any(CASTS in vars(module) or CONVERTED in vars(module) for module in model.modules())
 
 
 def convert_forwards(
-    policies: dict[nn.Module, Policy], islands: Islands, half: torch.dtype
+    models: list[nn.Module], policy: Policy, islands: Islands, half: torch.dtype
 ) -> list[StatisticsGuard]:
     """After the weights are cast. Returns the guards of the models' running statistics."""
     casts: dict[nn.Module, Casts] = {}
-    for model, policy in policies.items():
-        operands = _operands(model, policy, half)
+    operands = _operands(models, policy, half)
+    for model in models:
         casts |= {module: _inner_casts(module, operands, islands) for module in model.modules()}
-    guards = []
-    for model, policy in policies.items():  # second, since one model may contain another
+    _leave_parametrizations_out_of_autocast(casts)
+    guards, roots = [], set()
+    for model in models:  # second, since one model may contain another
         guard = StatisticsGuard(model)
         guards += [guard] if guard.norms else []
         root = replace(casts[model], outputs=policy.outputs, guard=guard if guard.norms else None)
@@ -70,14 +69,17 @@ def convert_forwards(
             root = replace(root, autocast=half)
         if model not in islands and policy.weights == "half" and policy.cast_inputs:
             root = replace(root, inputs=half, feeds_islands=bool(islands))
-        _mark_root(model, root, casts)
+        for module in _called_parts(model):
+            casts[module] = _as_root(casts[module], root)
+            roots.add(module)
         vars(model)[CONVERTED] = True
+        _make_room_on_the_stack(model)
     for module, chosen in casts.items():
         # Not every module: separate models may well share an activation or a frozen part.
         if any(p.requires_grad for p in module.parameters(recurse=False)):
             vars(module)[CONVERTED] = True
         if chosen != Casts() and _has_forward(module):
-            Forward.install(module, chosen)
+            forward.install(module, chosen, is_root=module in roots)
     return guards
 
 
@@ -85,25 +87,44 @@ def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward or "forward" in vars(module)
 
 
-def _mark_root(module: nn.Module, root: Casts, casts: dict[nn.Module, Casts]) -> None:
+def _called_parts(model: nn.Module) -> list[nn.Module]:
     """A ModuleList or ModuleDict is never called, so each of its members is a model."""
-    if isinstance(module, (nn.ModuleList, nn.ModuleDict)) and not _has_forward(module):
-        for child in module.children():
-            _mark_root(child, root, casts)
-    elif casts[module].autocast == torch.float32:  # an island
-        casts[module] = replace(casts[module], outputs=root.outputs, guard=root.guard)
-    else:
-        casts[module] = replace(root, inputs=root.inputs or casts[module].inputs)
+    if isinstance(model, (nn.ModuleList, nn.ModuleDict)) and not _has_forward(model):
+        return [part for child in model.children() for part in _called_parts(child)]
+    return [model]
 
 
-def _operands(model: nn.Module, policy: Policy, half: torch.dtype) -> Operands | None:
+def _as_root(own: Casts, root: Casts) -> Casts:
+    if own.autocast == torch.float32:  # an island
+        return replace(own, outputs=root.outputs, guard=root.guard)
+    return replace(root, inputs=root.inputs or own.inputs)
+
+
+def _operands(models: list[nn.Module], policy: Policy, half: torch.dtype) -> Operands | None:
     """Autocast needs it too: it rejects many mixes, among them some in torch.nn's own layers."""
-    has_half = policy.weights == "half" or any(p.dtype in HALF_DTYPES for p in model.parameters())
+    weights = [p for model in models for p in model.parameters()]
+    has_half = policy.weights == "half" or any(p.dtype in HALF_DTYPES for p in weights)
     if not (has_half or policy.autocast):
         return None
-    if any(widens(p.device, half) for p in model.parameters()):
+    if any(widens(device, half) for device in {p.device for p in weights}):
         _log.info("This CPU has no %s arithmetic, so products are computed in fp32.", half)
-    return Operands()
+    dispatch.watch_new_operators()
+    return Operands(half, policy.outputs) if policy.autocast else Operands()
+
+
+def _leave_parametrizations_out_of_autocast(casts: dict[nn.Module, Casts]) -> None:
+    """Outside a forward, they give the weight to one who wants to keep or inspect it."""
+    for owner in [module for module in casts if isinstance(module, ParametrizationList)]:
+        for module in owner.modules():
+            if (operands := casts[module].operands) is not None and operands.autocast:
+                casts[module] = replace(casts[module], operands=Operands())
+
+
+def _make_room_on_the_stack(model: nn.Module) -> None:
+    """A converted module takes more frames, which must not stop a model that ran before."""
+    depth = max(name.count(".") for name, _ in model.named_modules())
+    if depth > _USUAL_DEPTH:
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + _FRAMES_ADDED * depth))
 
 
 def _inner_casts(module: nn.Module, operands: Operands | None, islands: Islands) -> Casts:
@@ -121,12 +142,13 @@ def convert_criterion(criterion: Callable[..., Any], policy: Policy, half: torch
     """A loss gets fp32 inputs, so that a sum cannot overflow and a target is not rounded."""
     casts = Casts(inputs=torch.float32)
     if policy.autocast:
-        casts = replace(casts, autocast=half, operands=Operands(), outputs=torch.float32)
+        casts = replace(casts, autocast=half, operands=Operands(half), outputs=torch.float32)
     if not isinstance(criterion, nn.Module):
-        return Forward(criterion.target if isinstance(criterion, Forward) else criterion, casts)
+        is_again = isinstance(criterion, ConvertedFunction)
+        return ConvertedFunction(criterion.__wrapped__ if is_again else criterion, casts)
     # It may be a part of the model as well, as a margin head is.
     if any(x.dtype in HALF_DTYPES for x in (*criterion.parameters(), *criterion.buffers())):
-        casts = replace(casts, operands=Operands())
+        casts = replace(casts, operands=casts.operands or Operands())
     if not isinstance(criterion, torch.jit.ScriptModule) and not is_island(criterion):
-        Forward.install(criterion, casts)
+        forward.install(criterion, casts)
     return criterion

@@ -1,159 +1,182 @@
-"""The callable that stands in for a converted module's `forward`."""
+"""The callables that stand in for a converted module's `forward`, and for a loss function."""
 
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+import functools
+import weakref
+from dataclasses import replace
+from types import FunctionType
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import BaseTorchFunctionMode
+from typing_extensions import Self
 
 from amp_kit import _torch
-from amp_kit.model.containers import copies_in, fingerprint, map_tensors, tensors_in
-from amp_kit.model.operands import Operands, cast, operands_are_on
-from amp_kit.model.statistics import StatisticsGuard
+from amp_kit._stored import Stored
+from amp_kit._torch import dispatcher
+from amp_kit.model import scope, torch_hooks
+from amp_kit.model.casting import Function
+from amp_kit.model.casts import CASTS, Casts, casts_of
+from amp_kit.model.operands import thread
 
-_UNROUNDED = "_amp_kit_unrounded"
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__code__", "__globals__", "__annotations__")
-_LOST_WRITE = (
-    "The forward wrote to one of its inputs, but it was given a copy in half precision, so the "
-    "caller's is unchanged. If the caller needs that write, convert with cast_inputs=False."
-)
+_BEFORE_SCRIPTING = "__prepare_scriptable__"
+_FUSED_IN_EVAL = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_entries: "weakref.WeakKeyDictionary[type, Function]" = weakref.WeakKeyDictionary()
 
 
-@dataclass(frozen=True)
-class Casts:
-    inputs: torch.dtype | None = None
-    outputs: torch.dtype | None = None
-    autocast: torch.dtype | None = None  # fp32 turns it off, and None leaves it as it is
-    operands: Operands | None = None
-    guard: StatisticsGuard | None = None
-    feeds_islands: bool = False
-
-    def are_in_force(self) -> bool:
-        """Whether an enclosing forward has done all that there is to do."""
-        own = (self.inputs, self.outputs, self.autocast, self.guard)
-        return all(each is None for each in own) and operands_are_on()
+def install(module: nn.Module, casts: Casts, *, is_root: bool = False) -> None:
+    attributes = vars(module)
+    earlier = attributes.get("forward")
+    forward = Forward(module, earlier.override if isinstance(earlier, Forward) else earlier)
+    attributes.update({CASTS: casts, "forward": forward, _torch.REPLICATE: forward.replicate})
+    attributes[_BEFORE_SCRIPTING] = forward.refuse_scripting
+    if is_root or isinstance(attributes.get(_torch.CALL), Call):
+        attributes[_torch.CALL] = Call(module)
 
 
-class Forward:
-    """An object, not a closure, so that a copied or pickled module runs its own weights."""
+def uninstall(module: nn.Module) -> None:
+    """A forward that the user has put in since then stays. If it calls ours, that does nothing."""
+    attributes = vars(module)
+    if attributes.pop(CASTS, None) is None:
+        return
+    for name in (_torch.REPLICATE, _torch.CALL, _BEFORE_SCRIPTING):
+        attributes.pop(name, None)
+    if isinstance(forward := attributes.get("forward"), Forward):
+        attributes["forward"] = forward.override
+        if forward.override is None:
+            del attributes["forward"]
 
-    def __init__(self, target: Callable[..., Any], casts: Casts) -> None:
-        self.target = target
-        self.casts = casts
-        self.override: Callable[..., Any] | None = None
 
-    @classmethod
-    def install(cls, module: nn.Module, casts: Casts) -> None:
-        forward = cls(module, casts)
-        earlier = vars(module).get("forward")
-        forward.override = earlier.override if isinstance(earlier, Forward) else earlier
-        module.forward = forward
-        setattr(module, _torch.REPLICATE, forward.replicate)
+def _enter(module: nn.Module, override: Function | None, /, *args: Any, **kwargs: Any) -> Any:
+    casts = getattr(module, CASTS, None)
+    # Nearly every call ends here. In one frame, since torch.compile recurses for each.
+    if casts is None or (
+        casts.only_operands
+        and (
+            scope.traced_operands() is not None
+            if is_dynamo_compiling()
+            else casts.operands is thread.operands
+        )
+    ):
+        if override is None:
+            return type(module).forward(module, *args, **kwargs)
+        return override(*args, **kwargs)
+    if override is None:
+        return casts.run(module, functools.partial(type(module).forward, module), args, kwargs)
+    return casts.run(module, override, args, kwargs)
 
-    def replicate(self) -> nn.Module:
-        """A replica would otherwise share this object, and so run the original's weights."""
-        replica: nn.Module = getattr(type(self.target), _torch.REPLICATE)(self.target)
-        # Replicas run in threads, so their statistics are left to the repair at each step.
-        Forward.install(replica, replace(self.casts, guard=None))
-        return replica
+
+def _enter_unfused(module: nn.Module, override: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Their fused path would bypass islands and all casting rules. Any function mode stops it."""
+    if module.training or torch.compiler.is_compiling() or not hasattr(module, CASTS):
+        return _enter(module, override, *args, **kwargs)
+    with BaseTorchFunctionMode():
+        return _enter(module, override, *args, **kwargs)
+
+
+def _entry_for(kind: type) -> Function:
+    """torch.compile keeps a few graphs for each code object, so each class gets its own."""
+    if kind not in _entries:
+        entry = _enter_unfused if issubclass(kind, _FUSED_IN_EVAL) else _enter
+        _entries[kind] = FunctionType(entry.__code__.replace(co_name="forward"), globals())
+    return _entries[kind]
+
+
+def _call_function(function: Function, casts: Casts, /, *args: Any, **kwargs: Any) -> Any:
+    return casts.run(function, function, args, kwargs)
+
+
+class _Bound(Stored, functools.partial[Any]):
+    """A closure would make a deep copy run the original's weights.
+
+    torch.compile tells other callable objects apart by identity, so alike blocks would not share
+    a graph. And libraries bind a method's function to the module anew.
+    """
+
+    def __new__(cls, *_: Any) -> Self:
+        return super().__new__(cls, print)  # until `_bind`
+
+    def _bind(self, function: Function, *args: Any) -> None:
+        torch_hooks.install()
+        functools.partial.__setstate__(self, (function, args, None, None))  # type: ignore[attr-defined]
+
+
+class Forward(_Bound, kind="forward"):
+    def __init__(self, module: nn.Module, override: Function | None) -> None:
+        """`override` is a forward that was set on the instance."""
+        self._bind(_entry_for(type(module)), module, override)
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def override(self) -> Function | None:
+        return self.args[1]  # type: ignore[no-any-return]
+
+    @property
+    def __wrapped__(self) -> Any:
         """`inspect.signature` follows this, and trainers read the signature."""
-        if self.override is not None:
-            return self.override
-        if isinstance(self.target, nn.Module):
-            return type(self.target).forward.__get__(self.target)  # type: ignore[no-any-return]
-        return self.target
+        module, override = self.args
+        return type(module).forward.__get__(module) if override is None else override
 
     def __getattr__(self, name: str) -> Any:
         if name in _FUNCTION_ATTRIBUTES:
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        casts = self.casts
-        # In one frame: torch.compile recurses for each, and would overflow on a nested model.
-        if self.override is None and isinstance(self.target, nn.Module) and casts.are_in_force():
-            return type(self.target).forward(self.target, *args, **kwargs)
-        if casts.guard is not None and not torch.compiler.is_compiling():
-            casts.guard.before_forward(getattr(self.target, "training", False))
-        if casts.inputs is None:
-            return self._run(args, kwargs)
-        inputs = self._cast_inputs(args, kwargs)
-        if casts.inputs == torch.float32 or torch.compiler.is_compiling():
-            return self._run(*inputs)
-        copies = copies_in(inputs, (args, kwargs))
-        before = [fingerprint(each) for each in copies]
-        result = self._run(*inputs)
-        if before != [fingerprint(each) for each in copies]:
-            warnings.warn(_LOST_WRITE, stacklevel=2)
-        return result
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.args[0], "override": self.override}
 
-    def _run(self, args: Any, kwargs: Any) -> Any:
-        casts = self.casts
-        # Not the root alone: reentrant checkpointing and generate() call modules from outside it.
-        if casts.operands is None:
-            result = self._call(args, kwargs)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "target" in state:  # from 0.1.0; see _legacy.py
+            self.migrate(**state)
         else:
-            result = casts.operands.run(self._call, args, kwargs)
-        return result if casts.outputs is None else cast(result, casts.outputs)
+            Forward.__init__(self, **state)
 
-    def _call(self, args: Any, kwargs: Any) -> Any:
-        dtype = self.casts.autocast
-        if dtype is None:
-            return self._call_target(args, kwargs)
-        # No cache: a weight cast under no_grad would be reused later, and get no gradient.
-        enabled, device = dtype != torch.float32, self._device_type(args, kwargs)
-        with torch.autocast(device, dtype if enabled else None, enabled, cache_enabled=False):
-            return self._call_target(args, kwargs)
+    def replicate(self) -> nn.Module:
+        """A replica would otherwise share this object, and so run the original's weights."""
+        module = self.args[0]
+        replica: nn.Module = getattr(type(module), _torch.REPLICATE)(module)
+        # Replicas run in threads, so their statistics are left to the repair at each step.
+        install(replica, replace(casts_of(module) or Casts(), guard=None))
+        return replica
 
-    def _device_type(self, args: Any, kwargs: Any) -> str:
-        weights = self.target.parameters() if isinstance(self.target, nn.Module) else ()
-        for weight in weights:
-            return "cpu" if weight.is_meta else weight.device.type
-        for x in tensors_in((args, kwargs)):
-            return "cpu" if x.is_meta else x.device.type
-        return "cpu"
-
-    def _call_target(self, args: Any, kwargs: Any) -> Any:
-        if self.override is None and isinstance(self.target, nn.Module):
-            return type(self.target).forward(self.target, *args, **kwargs)
-        return self.__wrapped__(*args, **kwargs)
-
-    def _cast_inputs(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.casts.inputs == torch.float32:
-            return map_tensors(self._cast_input, (args, kwargs))
-        # A model that computes its own loss must get its targets unrounded, as a criterion does.
-        rest = {k: v for k, v in kwargs.items() if "label" not in k and "target" not in k}
-        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
-            args, rest = map_tensors(self._cast_input, (args, rest))
-        else:
-            with torch.inference_mode(False), torch.no_grad():  # or writes could not be seen
-                args, rest = map_tensors(self._cast_input, (args, rest))
-        return args, kwargs | rest
-
-    def _cast_input(self, x: Tensor) -> Tensor:
-        dtype = self.casts.inputs
-        assert dtype is not None
-        result: Tensor = cast(x, dtype)
-        if result is x:
-            return result
-        # An island that gets the model's own input gets it as it was before rounding.
-        if self.casts.feeds_islands:
-            setattr(result, _UNROUNDED, x)
-        elif dtype == torch.float32 and hasattr(x, _UNROUNDED):
-            original = getattr(x, _UNROUNDED)
-            return torch.where(original.to(x.dtype) == x, original, result)
-        return result
+    def refuse_scripting(self) -> NoReturn:
+        raise TypeError(
+            "A converted model cannot be scripted. Undo the conversion first: "
+            "torch.jit.script(amp_kit.revert(model))."
+        )
 
 
-def casts_of(module: nn.Module) -> Casts | None:
-    forward = vars(module).get("forward")
-    return forward.casts if isinstance(forward, Forward) else None
+class ConvertedFunction(Forward, kind="function"):
+    def __init__(self, function: Function, casts: Casts) -> None:
+        self._bind(_call_function, function, casts)
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.args[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"function": self.args[0], "casts": self.args[1]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ConvertedFunction.__init__(self, **state)
 
 
-def is_island(module: nn.Module) -> bool:
-    return (casts_of(module) or Casts()).autocast == torch.float32
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    call, casts = getattr(type(module), _torch.CALL), getattr(module, CASTS, None)
+    if casts is None or isinstance(module.forward, Forward):
+        return call(module, *args, **kwargs)
+    return casts.run(module, functools.partial(call, module), args, kwargs)
+
+
+class Call(_Bound, kind="call"):
+    """Goes around a model's `forward`, in case that is replaced after the conversion."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._bind(dispatcher.never_compiled(_call), module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.args[0]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Call.__init__(self, **state)

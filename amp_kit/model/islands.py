@@ -1,5 +1,6 @@
 """Finds what stays in fp32: what `keep_fp32` names, and what the model itself asks for."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
@@ -71,6 +72,12 @@ def _matches(entry: Island, named: list[tuple[str, nn.Module]]) -> list[nn.Modul
         raise TypeError(
             "keep_fp32 takes modules, module classes and patterns over module names, "
             f"not {type(entry).__name__}."
+        )
+    if not entry:
+        warnings.warn(
+            'The keep_fp32 pattern "" is the name of the model itself, so all of it stays in fp32. '
+            'To keep nothing, leave keep_fp32 out. To keep everything, pass "*".',
+            stacklevel=2,
         )
     found = [module for name, module in named if name == entry or fnmatchcase(name, entry)]
     if not found:

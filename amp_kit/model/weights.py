@@ -1,6 +1,7 @@
 """Decides each weight's dtype, and casts it in place."""
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,12 +9,15 @@ from torch import Tensor, nn
 
 from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
+from amp_kit.model.casting import CASTABLE
 from amp_kit.model.islands import Islands
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.policy import Policy
 
 # A tensor, and the dtype that it is to have.
 Plan = dict[Tensor, torch.dtype]
+# The attribute in which a module keeps the dtypes that its tensors had, by name.
+GIVEN_DTYPES = "_amp_kit_given_dtypes"
 
 
 def plan_casts(
@@ -26,15 +30,12 @@ def plan_casts(
         is_norm = isinstance(module, _torch.NormWithStatistics)
         in_fp32 = module in islands or policy.weights == "fp32"
         in_fp32 |= is_norm and policy.fp32_norms and policy.weights == "half"
-        tensors: list[tuple[str, Tensor]] = list(module.named_parameters(prefix, recurse=False))
-        if is_norm:  # other buffers keep their bits
-            tensors += module.named_buffers(prefix, recurse=False)
-        for name, tensor in tensors:
+        for name, tensor in _castable(module, prefix):
             _check_has_data(name, tensor)
             names.setdefault(tensor, name)
             dtype = half if policy.weights == "half" else tensor.dtype
             # A weight tied between an island and the rest stays in fp32.
-            if tensor.dtype in (*HALF_DTYPES, torch.float32) and plan.get(tensor) != torch.float32:
+            if tensor.dtype in CASTABLE and plan.get(tensor) != torch.float32:
                 plan[tensor] = torch.float32 if in_fp32 or tensor in islands else dtype
     plan = {tensor: dtype for tensor, dtype in plan.items() if tensor.dtype != dtype}
     _check_separate(plan, names)
@@ -76,21 +77,58 @@ def _check_fits(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
 
 def cast_weights(models: Sequence[nn.Module], plan: Plan) -> dict[Tensor, Tensor]:
     """Returns each tensor's earlier values, which can become its master without a copy."""
+    modules = {module for model in models for module in model.modules()}
+    for module in modules:
+        if dtypes := {name: tensor.dtype for name, tensor in _castable(module)}:
+            vars(module).setdefault(GIVEN_DTYPES, dtypes)
     earlier = {}
     for tensor, dtype in plan.items():
         earlier[tensor], grad = tensor.data, tensor.grad
-        tensor.grad = None
-        if is_dtensor(tensor):  # it ignores an assignment to .data
-            cast = nn.Parameter(tensor.detach().to(dtype), tensor.requires_grad)
-            vars(cast).update(vars(tensor))
-            torch.utils.swap_tensors(tensor, cast)
-        else:
-            tensor.data = tensor.data.to(dtype)
-        # Once assigned, as unscale_() does, it no longer follows the tensor's dtype.
-        if tensor.grad_dtype not in (None, dtype):
-            tensor.grad_dtype = dtype
+        set_values(tensor, tensor.detach().to(dtype))
         tensor.grad = None if grad is None else grad.to(dtype)
-    for module in {module for model in models for module in model.modules()}:
+    flatten_rnns(modules)
+    return earlier
+
+
+def set_values(tensor: Tensor, values: Tensor) -> None:
+    """They may have another dtype. It drops the gradient."""
+    tensor.grad = None
+    if is_dtensor(tensor):  # it ignores an assignment to .data
+        twin = nn.Parameter(values, tensor.requires_grad)
+        vars(twin).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, twin)
+    else:
+        tensor.data = values
+    # Once assigned, as unscale_() does, it no longer follows the tensor's dtype.
+    if tensor.grad_dtype not in (None, values.dtype):
+        tensor.grad_dtype = values.dtype
+
+
+def flatten_rnns(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
-    return earlier
+
+
+def plan_revert(models: Sequence[nn.Module]) -> Plan:
+    """A half weight that was added later, such as an adapter, goes the way of most others."""
+    given: Plan = {}
+    added = []
+    for module in (module for model in models for module in model.modules()):
+        dtypes = vars(module).get(GIVEN_DTYPES, {})
+        for name, tensor in _castable(module):
+            if tensor.dtype in CASTABLE and dtypes.get(name) in CASTABLE:
+                given[tensor] = dtypes[name]
+            elif tensor.dtype in HALF_DTYPES:
+                added.append(tensor)
+    usual = statistics.mode(given.values()) if given else torch.float32
+    plan = dict.fromkeys(added, usual) | given
+    return {tensor: dtype for tensor, dtype in plan.items() if tensor.dtype != dtype}
+
+
+def _castable(module: nn.Module, prefix: str = "") -> list[tuple[str, Tensor]]:
+    """Its own weights and running statistics. Other buffers keep their bits."""
+    tensors: list[tuple[str, Tensor]] = list(module.named_parameters(prefix, recurse=False))
+    if isinstance(module, _torch.NormWithStatistics):
+        tensors += module.named_buffers(prefix, recurse=False)
+    return tensors

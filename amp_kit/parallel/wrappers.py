@@ -53,19 +53,42 @@ def check_wrappers(
         )
 
 
+def check_revertible(
+    models: list[nn.Module], plan: Mapping[Tensor, torch.dtype], own_hook: type
+) -> None:
+    for module in (module for model in models for module in model.modules()):
+        has_run = _is_a(module, "fsdp", "FSDPModule") and _torch.fsdp_has_run(module)
+        if has_run and any(p in plan for p in module.parameters()):
+            raise ValueError(
+                "This model has run under fully_shard, which has fixed its dtypes. Load "
+                "optimizer.fp32_state_dict(model, gather=True) into a new model instead."
+            )
+    if any(_torch.ddp_is_customized(ddp, own_hook) for ddp in _recast_ddps(models, plan)):
+        raise ValueError(
+            "A DistributedDataParallel around this model has hooks or options that would not "
+            "survive the cast of its weights. Delete the wrapper, call gc.collect(), and revert "
+            "the module that was inside."
+        )
+
+
 def _recast_ddps(models: list[nn.Module], plan: Mapping[Tensor, torch.dtype]) -> list[Any]:
     """Also those that were not passed: given `ddp.module`, nothing leads back to `ddp`."""
     if not plan or not is_distributed():
         return []
     given = [m for model in models for m in model.modules()]
-    kinds = _family(DistributedDataParallel)
-    found = [o for o in given + gc.get_referrers(*kinds) if type(o) in kinds]
+    found = [m for m in given if isinstance(m, DistributedDataParallel)]
+    found += instances_of(DistributedDataParallel)
     built = [ddp for ddp in dict.fromkeys(found) if _is_built(ddp)]
     return [ddp for ddp in built if any(p in plan for p in ddp.parameters())]
 
 
-def _family(kind: type) -> set[type]:
-    return {kind}.union(*map(_family, kind.__subclasses__()))
+def instances_of(kind: type) -> list[Any]:
+    kinds = subclasses_of(kind)
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+
+
+def subclasses_of(kind: type) -> set[type]:
+    return {kind}.union(*map(subclasses_of, kind.__subclasses__()))
 
 
 def _is_built(ddp: nn.Module) -> bool:

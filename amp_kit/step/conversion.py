@@ -24,6 +24,7 @@ class Conversion(Stored, kind="conversion"):
         self.recipe = recipe
         self.by_convert = by_convert  # and not by a copy, or for a lone optimizer
         self.shards = HandShards(recipe.groups)
+        self.has_released = False
         self.guards: list[StatisticsGuard] = []
         self._slots: WeakValueDictionary[int, Slot] = WeakValueDictionary()
         self._kept: set[Slot] = set()
@@ -50,7 +51,7 @@ class Conversion(Stored, kind="conversion"):
         A parameter that another conversion has met, as a shared frozen one, keeps its slot.
         """
         slot = self._slots.get(id(p))
-        if slot is None:
+        if slot is None or slot.is_released:
             slot = self._slots[id(p)] = slot_of(p) or Slot(p, self)
         return slot
 
@@ -59,10 +60,18 @@ class Conversion(Stored, kind="conversion"):
         slot.conversion, slot.master_option = self, self.recipe.policy.masters
         return slot
 
-    def end(self) -> None:
-        for slot in self._slots.values():
-            if slot.conversion is self:
-                slot.release()
+    def release(self, slot: Slot) -> None:
+        self.has_released = True
+        self._slots.pop(id(slot.param), None)
+        self._kept.discard(slot)
+        slot.release()
+
+    def release_rest_if_no_model_is_left(self) -> None:
+        """Such as a criterion's weights, or a temperature that was trained beside the model."""
+        own = [slot for slot in self._slots.values() if slot.conversion is self]
+        if not any(slot.home for slot in own):
+            for slot in own:
+                self.release(slot)
 
     def full_precision(self, tensor: Tensor) -> Tensor:
         """A copy of a weight, which may also be given as `p.data` or as a state dict's entry."""

@@ -91,6 +91,15 @@ class Gradients:
             if (total := slot.sum.take()) is not None:
                 self.widen(slot.param, total)
 
+    def check_not_reverted(self) -> None:
+        if self.conversion.has_released and any(
+            slot.is_released and slot.param.requires_grad for slot in self._slots
+        ):
+            raise RuntimeError(
+                "This optimizer's model was reverted, so it has no masters and no loss scale. "
+                "Build a new optimizer. To keep the moments, load this one's state_dict into it."
+            )
+
     def are_new(self) -> bool:
         """Whether there are any from a backward pass since the last step."""
         return self.phase in (Phase.SCALED, Phase.TRUE) and self._first() is not None

@@ -243,6 +243,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
     @on_own_weights
     @torch.no_grad()
     def _step(self, closure: Callable[[], Any] | None) -> Any:
+        self._gradients.check_not_reverted()
         self._tell_schedulers()
         loss, verdict = self._stepper.step(closure)
         self._conclude(verdict)

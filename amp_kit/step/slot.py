@@ -49,12 +49,16 @@ class Slot:
         self._widened: Tensor | None = None
         self.sum = Sum(param)
         self.arrivals = Arrivals()
+        self.is_released = False  # by `revert`
         _slots[id(param)] = self
 
     def release(self) -> None:
         self.sum.stop()
         self.arrivals.stop()
-        _slots.pop(id(self.param), None)
+        if slot_of(self.param) is self:
+            del _slots[id(self.param)]
+        self.is_released = True
+        self.format, self.master, self._widened = Plain(self.param.dtype), None, None
 
     @property
     def name(self) -> str:

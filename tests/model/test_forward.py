@@ -232,7 +232,7 @@ def test_widened_product_is_the_rounded_exact_product(half, monkeypatch):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.dtype), lambda t: t):
         out = model(x)
-    assert set(saved) == {torch.float32}
+    assert set(saved) == {half}
     exact = F.linear(x.double(), model.weight.double(), model.bias.double())
     torch.testing.assert_close(out.double(), exact, rtol=torch.finfo(half).eps, atol=1e-6)
 

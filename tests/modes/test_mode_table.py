@@ -133,7 +133,7 @@ def test_criterion_runs_under_autocast_too(mode):
         ({"opt_level": "O2"}, "opt_level makes no sense in mode 'naive'"),
         ({"mode": "apex", "master_weights": "fp32"}, "master_weights makes no sense"),
         ({"mode": "apex", "opt_level": "02"}, "letter O.*'O2'"),
-        ({"mode": "apex", "opt_level": "o2"}, "Did you mean 'O2'"),
+        ({"mode": "apex", "opt_level": "O22"}, "Did you mean 'O2'"),
         ({"mode": "apex", "opt_level": 2}, "Unknown opt_level 2"),
         ({"mode": "O2"}, 'mode="apex", opt_level="O2"'),
         ({"master_weights": "fp23"}, "Did you mean 'fp32'"),

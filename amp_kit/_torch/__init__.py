@@ -1,4 +1,4 @@
-"""Every use of a private part of torch, so that a new torch release has one file to check."""
+"""Every use of a private part of torch, so that a new torch release has one folder to check."""
 
 import ctypes
 import inspect
@@ -39,6 +39,8 @@ UNSCALES_IN_STEP = "_step_supports_amp_scaling"  # as GradScaler asks of an opti
 
 # The method by which nn.DataParallel makes a shallow copy of a module for each device.
 REPLICATE = "_replicate_for_data_parallel"
+# The method by which calling a module runs its hooks and its forward.
+CALL = "_call_impl"
 
 # The tensor types whose memory simply holds their values.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -55,6 +57,11 @@ def versions(tensors: list[Tensor]) -> list[int]:
 
 def versions_or_none(tensors: list[Tensor | None]) -> list[int | None]:
     return list(map(getattr, tensors, itertools.repeat("_version"), itertools.repeat(None)))
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """What it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
@@ -95,6 +102,19 @@ def register_load_pre_hook(
     handle = module._register_load_state_dict_pre_hook(hook, with_module=True)
     if first:
         handle.hooks_dict_ref().move_to_end(handle.id, last=False)
+
+
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """Those in which a conversion registers hooks."""
+    loading = module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+    return [*loading, module._state_dict_hooks, module._forward_pre_hooks]
+
+
+def remove_hooks(module: torch.nn.Module, is_chosen: Callable[[Any], bool]) -> None:
+    for table in hook_tables(module):
+        for key, hook in list(table.items()):
+            if is_chosen(getattr(hook, "hook", hook)):  # torch wraps those that run before a load
+                del table[key]
 
 
 def cpu_multiplies(dtype: torch.dtype) -> bool:
@@ -160,13 +180,14 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else inner
 
 
-def enclosing_checkpoint() -> Any:
-    """The non-reentrant activation checkpoint being recorded, if any. It has a `recompute_fn`."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    for cell in getattr(hooks and hooks[0], "__closure__", None) or ():
-        if hasattr(cell.cell_contents, "recompute_fn"):
-            return cell.cell_contents
-    return None
+def can_hook_saved_tensors() -> bool:
+    """Not inside a torch.func transform, and there is no need without a graph."""
+    return torch.is_grad_enabled() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair that is in force, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def backward_id() -> int:
@@ -196,7 +217,9 @@ def ddp_has_comm_hook(ddp: Any) -> bool:
 
 def ddp_is_customized(ddp: Any, own_hook: type) -> bool:
     before = any(not isinstance(hook, own_hook) for hook in ddp._forward_pre_hooks.values())
-    hooks = ddp_has_comm_hook(ddp) or ddp._forward_hooks or before
+    origins = {getattr(hook, "__module__", None) for hook, _ in ddp._comm_hooks}
+    averages = ddp_has_comm_hook(ddp) and origins != {own_hook.__module__}
+    hooks = averages or ddp._forward_hooks or before
     return bool(hooks or ddp.mixed_precision or ddp._delay_all_reduce_params)
 
 

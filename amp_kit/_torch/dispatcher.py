@@ -1,0 +1,90 @@
+"""torch's dispatcher, as far as it takes to run Python kernels on a key of our own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# It lies above autograd, and no build of torch for a CPU or a GPU has kernels on it.
+SPARE_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
+exclude_key = torch._C._dispatch_tls_set_dispatch_key_excluded
+is_in_transform = torch._C._are_functorch_transforms_active
+# Their operators have no kernels that care for dtypes, or take objects that Python cannot pass on.
+_OWN_NAMESPACES = ("prim", "quantized", "c10d", "_", "fsdp", "profiler", "inductor", "symm_mem")
+
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    """Kept for good, since its kernels go with it."""
+    return torch.library.Library(namespace, "IMPL")
+
+
+def claim_spare_key() -> None:
+    """Makes every operator fall through it. Higher-order ones have a dispatcher of their own."""
+    _library("_").fallback(torch.library.fallthrough_kernel, SPARE_KEY.name)
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(SPARE_KEY)
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(SPARE_KEY)
+
+
+def spare_key_is_on() -> bool:
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(SPARE_KEY)
+
+
+def switch_spare_key(on: bool) -> None:
+    """For this thread."""
+    torch._C._dispatch_tls_set_dispatch_key_included(SPARE_KEY, on)
+    exclude_key(SPARE_KEY, not on)
+
+
+def register_on_spare_key(name: str, kernel: Callable[..., Any]) -> None:
+    namespace, _, rest = name.partition("::")
+    _library(namespace).impl(rest, kernel, SPARE_KEY.name)
+
+
+def operator_names() -> set[str]:
+    """As in "aten::add.Tensor"."""
+    names = torch._C._dispatch_get_all_op_names()
+    return {name for name in names if not name.startswith(_OWN_NAMESPACES)}
+
+
+def tensor_arguments(name: str) -> dict[str, int]:
+    """1 for each tensor and 2 for each list of them. Empty if a retry would lose a result."""
+    operator, _, overload = name.partition(".")
+    try:
+        arguments = torch._C._get_schema(operator, overload).arguments
+    except RuntimeError:  # a kernel was registered for an operator that nobody has defined
+        return {}
+    is_foreign = not name.startswith("aten::")
+    if any(each.is_out or (is_foreign and each.is_write) for each in arguments):
+        return {}
+    types = {each.name: str(each.type) for each in arguments}
+    if any("__torch__" in kind for kind in types.values()):
+        return {}
+    return {name: 1 + ("List" in kind) for name, kind in types.items() if "Tensor" in kind}
+
+
+def operator_of(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    short_name, _, overload = rest.partition(".")
+    family = getattr(getattr(torch.ops, namespace), short_name)
+    # A kernel gets a Python number where C++ had wrapped one. Another overload must take that.
+    takes_numbers = any("scalar" in each.lower() for each in family.overloads())
+    return family if takes_numbers else getattr(family, overload or "default")
+
+
+def binding(name: str) -> Any:
+    """The operator's function in C, which nobody can have replaced with a Python one."""
+    return getattr(torch._C._nn, name, None) or getattr(torch._C._VariableFunctions, name)
+
+
+def never_compiled(function: _F, *, nor_its_callees: bool = False) -> _F:
+    """torch.compile may still inline it. Unlike `torch.compiler.disable`, this costs no time."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_its_callees else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function

@@ -1,0 +1,170 @@
+"""The casting rules. Each runs one operation, after it has fixed the operands' dtypes if need be.
+
+Buffers, tensors made on the spot and fp32 islands all bring fp32 into a half model. Most of torch
+promotes such a mix by itself, and these handle the rest.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.model.containers import map_tensors
+
+Function = Callable[..., Any]
+Keywords = dict[str, Any]
+CastingRule = Callable[[Function, Any, Keywords], Any]
+
+CASTABLE = (*HALF_DTYPES, torch.float32)  # float64 is deliberate, and is left alone
+_FP16_MAX = torch.finfo(torch.float16).max
+_ABOUT_DTYPES = re.compile(r"dtype|scalar type|same type|Half|BFloat16")
+_WRITES_FIRST_OPERAND = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv)__")
+
+
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    """Casts the half and fp32 tensors in `value`."""
+
+    def one(x: Tensor) -> Tensor:
+        return x.to(dtype) if x.dtype != dtype and x.dtype in CASTABLE else x
+
+    return map_tensors(one, value)
+
+
+def floats_in(args: Any, kwargs: Keywords) -> list[Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            if value.dtype in CASTABLE:
+                found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += floats_in(value, {})
+    return found
+
+
+def map_operands(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`map_tensors` for what one operation takes or returns, which is far quicker."""
+    if isinstance(value, Tensor):
+        return function(value) if value.dtype in CASTABLE else value
+    if isinstance(value, dict):
+        return {name: map_operands(function, item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)) and floats_in(value, {}):
+        items = [map_operands(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value
+
+
+def cast_operands(value: Any, dtype: torch.dtype) -> Any:
+    return map_operands(lambda x: x if x.dtype == dtype else x.to(dtype), value)
+
+
+def call_in(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    return func(*cast_operands(args, dtype), **cast_operands(kwargs, dtype))
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device = "cpu" if x.is_cpu else x.device.type
+    enabled = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if enabled else None
+
+
+def half_of(floats: list[Tensor]) -> torch.dtype | None:
+    """The dtype in which a product of these is computed, unless that is fp32."""
+    halves = [x.dtype for x in floats if x.dtype in HALF_DTYPES]
+    return autocast_dtype(floats[0]) or (halves[0] if halves else None)
+
+
+def _mixed(args: Any, kwargs: Keywords) -> list[Tensor]:
+    """The operands that can be cast, or none if they have one dtype."""
+    floats = floats_in(args, kwargs)
+    for x in floats:
+        if x.dtype != floats[0].dtype:
+            return floats
+    return []
+
+
+def attempt(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """As given, or in fp32 if torch rejects that. It checks dtypes before it writes anything."""
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        floats = floats_in(args, kwargs)
+        if kwargs.get("out") is not None or all(x.dtype == torch.float32 for x in floats):
+            raise
+        if not _ABOUT_DTYPES.search(str(error)):
+            raise
+    name = func.__name__.partition(".")[0]
+    in_place = kwargs.get("inplace") or _WRITES_FIRST_OPERAND.fullmatch(name)
+    return call_in(floats[0].dtype if in_place else torch.float32, func, args, kwargs)
+
+
+def product(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """In half if any operand is half."""
+    floats = _mixed(args, kwargs)
+    if not floats or (not floats[0].is_cpu and autocast_dtype(floats[0])):
+        return attempt(func, args, kwargs)
+    return call_in(half_of(floats) or torch.float32, func, args, kwargs)
+
+
+def autocast_product(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """One that autocast deals with on every device, and faster."""
+    floats = _mixed(args, kwargs)
+    if not floats or autocast_dtype(floats[0]):
+        return attempt(func, args, kwargs)
+    return call_in(half_of(floats) or torch.float32, func, args, kwargs)
+
+
+def lstm(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """Under autocast, one that is all fp32 goes to oneDNN, which may lack the half dtype."""
+    floats = floats_in(args, kwargs)
+    if floats and floats[0].is_cpu and (half := half_of(floats)) is not None:
+        return call_in(half, func, args, kwargs)
+    return product(func, args, kwargs)
+
+
+def promote(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """In fp32 if any operand is."""
+    if _mixed(args, kwargs):
+        return call_in(torch.float32, func, args, kwargs)
+    return attempt(func, args, kwargs)
+
+
+def autocast_promote(func: Function, args: Any, kwargs: Keywords) -> Any:
+    floats = _mixed(args, kwargs)
+    if not floats or autocast_dtype(floats[0]):
+        return attempt(func, args, kwargs)
+    return call_in(torch.float32, func, args, kwargs)
+
+
+def write(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """It writes into its first operand, so the others take that dtype."""
+    floats = _mixed(args, kwargs)
+    if floats and floats[0] is args[0]:
+        return call_in(floats[0].dtype, func, args, kwargs)
+    return attempt(func, args, kwargs)
+
+
+def in_fp32(func: Function, args: Any, kwargs: Keywords) -> Any:
+    return call_in(torch.float32, func, args, kwargs)
+
+
+def without_autocast(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """In fp32, for what autocast refuses on a GPU."""
+    floats = floats_in(args, kwargs)
+    if not floats or not autocast_dtype(floats[0]):
+        return in_fp32(func, args, kwargs)
+    with torch.autocast(floats[0].device.type, enabled=False):
+        return in_fp32(func, args, kwargs)
+
+
+def fill(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """A finite value beyond fp16 becomes the largest that it has, and so still masks."""
+    value = kwargs["value"] if "value" in kwargs else args[-1]
+    if (args[0] if args else kwargs["input"]).dtype != torch.float16 or isinstance(value, Tensor):
+        return func(*args, **kwargs)
+    if not _FP16_MAX < abs(value) < math.inf:
+        return func(*args, **kwargs)
+    return func(*args[:2], **(kwargs | {"value": _FP16_MAX if value > 0 else -_FP16_MAX}))

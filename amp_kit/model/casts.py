@@ -1,0 +1,129 @@
+"""What a converted module does around its own forward."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from amp_kit._stored import Stored
+from amp_kit.model import scope
+from amp_kit.model.casting import Function, Keywords, cast
+from amp_kit.model.containers import copies_with, fingerprint, map_tensors, tensors_in
+from amp_kit.model.operands import Operands
+from amp_kit.model.statistics import StatisticsGuard
+
+CASTS = "_amp_kit_casts"  # the module's attribute that holds them
+_UNROUNDED = "_amp_kit_unrounded"
+_LOST_WRITE = (
+    "The forward wrote to one of its inputs, but it was given a copy in half precision, so the "
+    "caller's is unchanged. If the caller needs that write, convert with cast_inputs=False."
+)
+
+
+@dataclass(frozen=True)
+class Casts(Stored, kind="casts"):
+    inputs: torch.dtype | None = None
+    outputs: torch.dtype | None = None
+    autocast: torch.dtype | None = None  # fp32 turns it off, and None leaves it as it is
+    operands: Operands | None = None
+    guard: StatisticsGuard | None = None
+    feeds_islands: bool = False
+    outputs_if_last: torch.dtype | None = None  # in a pipeline
+
+    def __post_init__(self) -> None:
+        own = (self.inputs, self.outputs, self.autocast, self.guard)
+        # If so, an enclosing forward of the same model has done all that there is to do.
+        self.only_operands: bool
+        vars(self)["only_operands"] = all(each is None for each in own)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "only_operands"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
+    def run(self, owner: Any, function: Function, args: Any, kwargs: Keywords) -> Any:
+        """`owner` is the module that `function` is the forward of, or else that function."""
+        traced = torch.compiler.is_compiling()
+        if self.guard is not None and not traced:
+            self.guard.before_forward(getattr(owner, "training", False))
+        if self.inputs is None:
+            return self._compute(owner, function, args, kwargs)
+        if self.inputs == torch.float32:
+            return self._compute(owner, function, *map_tensors(self._cast_input, (args, kwargs)))
+        # A model that computes its own loss must get its targets unrounded, as a criterion does.
+        given = args, {k: v for k, v in kwargs.items() if "label" not in k and "target" not in k}
+        if traced:
+            args, rounded = map_tensors(self._cast_input, given)
+            return self._compute(owner, function, args, kwargs | rounded)
+        copies = self._rounded_copies(given)
+        args, rounded = copies.get(id(given), given)
+        before = list(map(fingerprint, copies.values()))
+        result = self._compute(owner, function, args, kwargs | rounded)
+        if before != list(map(fingerprint, copies.values())):
+            warnings.warn(_LOST_WRITE, stacklevel=3)
+        return result
+
+    def _compute(self, owner: Any, function: Function, args: Any, kwargs: Keywords) -> Any:
+        autocast, outputs, operands = self.autocast, self.outputs, self.operands
+        if autocast is None and self._starts_autocast(owner, args, kwargs):
+            assert operands is not None
+            autocast, outputs = operands.autocast, operands.outputs
+        if operands is not None:
+            function, args = scope.run, (operands, function, *args)
+        if autocast is None:
+            result = function(*args, **kwargs)
+        else:
+            enabled, device = autocast != torch.float32, _device_type(owner, args, kwargs)
+            # No cache: a weight cast under no_grad would be reused later, and get no gradient.
+            with torch.autocast(device, autocast if enabled else None, enabled, False):
+                result = function(*args, **kwargs)
+        return result if outputs is None else cast(result, outputs)
+
+    def _starts_autocast(self, owner: Any, args: Any, kwargs: Keywords) -> bool:
+        """Whether this is a part of a model under autocast, called from outside its forward."""
+        if self.operands is None or self.operands.autocast is None:
+            return False
+        if torch.is_autocast_enabled(_device_type(owner, args, kwargs)):
+            return False
+        outer = scope.current_operands()  # a forward may have turned autocast off on purpose
+        return outer is None or outer.autocast is None
+
+    def _rounded_copies(self, given: Any) -> dict[int, Any]:
+        if not torch.is_inference_mode_enabled():
+            return copies_with(self._cast_input, given)
+        with torch.inference_mode(False), torch.no_grad():  # or writes could not be seen
+            return copies_with(self._cast_input, given)
+
+    def _cast_input(self, x: Tensor) -> Tensor:
+        dtype = self.inputs
+        assert dtype is not None
+        result: Tensor = cast(x, dtype)
+        if result is x:
+            return result
+        # An island that gets the model's own input gets it as it was before rounding.
+        if self.feeds_islands:
+            setattr(result, _UNROUNDED, x)
+        elif dtype == torch.float32 and hasattr(x, _UNROUNDED):
+            original = getattr(x, _UNROUNDED)
+            return torch.where(original.to(x.dtype) == x, original, result)
+        return result
+
+
+def _device_type(owner: Any, args: Any, kwargs: Keywords) -> str:
+    for weight in owner.parameters() if isinstance(owner, nn.Module) else ():
+        return "cpu" if weight.is_meta else weight.device.type
+    for x in tensors_in((args, kwargs)):
+        return "cpu" if x.is_meta else x.device.type
+    return "cpu"
+
+
+def casts_of(module: nn.Module) -> Casts | None:
+    return vars(module).get(CASTS)
+
+
+def is_island(module: nn.Module) -> bool:
+    return (casts_of(module) or Casts()).autocast == torch.float32

@@ -1,0 +1,88 @@
+"""The front end for eager code: kernels on a spare dispatch key, for the operators that need one.
+
+All others fall through that key in C++, so they cost nothing. A function mode would run Python
+for each operation, and even for each look at a tensor's shape.
+"""
+
+import functools
+import logging
+from typing import Any
+
+import torch
+
+from amp_kit._torch import dispatcher
+from amp_kit.model import operations
+from amp_kit.model.casting import CastingRule, Function
+from amp_kit.model.operands import thread
+
+_log = logging.getLogger("amp_kit")
+_INDICES = ("index", "indices", "mask", "repeats")
+# Their Python functions take what the operators take, in half the time.
+_COMMON = """linear matmul mm bmm addmm baddbmm conv2d scaled_dot_product_attention layer_norm
+    rms_norm group_norm batch_norm embedding"""
+_seen: set[str] = set()
+
+
+@functools.cache
+def is_usable() -> bool:
+    """Whether the key works in this torch. If not, the function mode serves eager code too."""
+    try:
+        dispatcher.claim_spare_key()
+        _watch_operators()
+        if _passes_probe():
+            return True
+        reason = "its kernels had no effect"
+    except (AttributeError, RuntimeError, TypeError) as error:
+        reason = str(error)
+    _log.warning("Forwards will be slower, since this torch lacks a spare dispatch key: %s", reason)
+    return False
+
+
+def watch_new_operators() -> None:
+    """Of libraries that were imported since the last call."""
+    if is_usable():
+        _watch_operators()
+
+
+def _watch_operators() -> None:
+    for name in sorted(dispatcher.operator_names() - _seen):
+        _seen.add(name)
+        tensors = dispatcher.tensor_arguments(name)
+        count = sum(many for argument, many in tensors.items() if argument not in _INDICES)
+        if count and (rule := operations.rule_of_operator(name.partition(".")[0], count)):
+            dispatcher.register_on_spare_key(name, _kernel(rule, _function_of(name)))
+
+
+def _function_of(name: str) -> Function:
+    short_name = name.removeprefix("aten::")
+    is_common = short_name in _COMMON.split()
+    return dispatcher.binding(short_name) if is_common else dispatcher.operator_of(name)
+
+
+def _kernel(rule: CastingRule, func: Function) -> Function:
+    exclude, key = dispatcher.exclude_key, dispatcher.SPARE_KEY
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        exclude(key, True)  # or the operator's own parts would come back here
+        try:
+            operands = thread.operands
+            # Autograd's threads inherit the key, if a forward starts a backward pass. And each
+            # level of a torch.func transform comes here again, so the lowest one widens.
+            if operands is None or not operands.widened or dispatcher.is_in_transform():
+                return rule(func, args, kwargs)
+            return operands.apply(rule, func, args, kwargs)
+        finally:
+            exclude(key, False)
+
+    return dispatcher.never_compiled(kernel, nor_its_callees=True)
+
+
+def _passes_probe() -> bool:
+    wide = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+    narrow = wide.bfloat16()
+    try:
+        dispatcher.switch_spare_key(True)
+        with torch.autocast("cpu", enabled=False):
+            return bool((wide @ narrow).neg().dtype == torch.bfloat16)
+    finally:
+        dispatcher.switch_spare_key(False)

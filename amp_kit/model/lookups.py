@@ -1,0 +1,175 @@
+"""Casting rules for operations that add up values by index, forward or backward.
+
+torch rounds after each term there, so a bf16 sum of equal terms stops growing at 256 of them.
+These sum in fp32, and round once.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amp_kit import _torch
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.model.casting import (
+    Function,
+    Keywords,
+    attempt,
+    cast_operands,
+    floats_in,
+    in_fp32,
+    promote,
+    write,
+)
+
+# So few terms lose no more than a tensor's gradient does when it is used in several places.
+_FEW = 8
+# A source with this many times the rows that are touched is not worth widening as a whole.
+_FAR_LARGER = 4
+_INDEX_DTYPES = (torch.int64, torch.int32)
+_IN_PLACE = (
+    *(Tensor.index_add_, Tensor.index_reduce_, Tensor.scatter_add_, Tensor.scatter_reduce_),
+    *(Tensor.index_put_, torch.index_put_, Tensor.put_),
+)
+
+
+def embedding(func: Function, args: Any, kwargs: Keywords) -> Any:
+    if func is F.embedding:
+        return _functional(func, args, kwargs, sparse_at=6)
+    if _argument(args, kwargs, 4, "sparse"):  # its gradient keeps the terms apart
+        return func(*args, **kwargs)
+    return look_up(func, args, kwargs) if len(args) < 2 else _rows(func, args, kwargs, 0, args[1])
+
+
+def embedding_bag(func: Function, args: Any, kwargs: Keywords) -> Any:
+    if func is F.embedding_bag:
+        return _functional(func, args, kwargs, sparse_at=7)
+    return (promote if _argument(args, kwargs, 5, "sparse") else look_up)(func, args, kwargs)
+
+
+def _functional(func: Function, args: Any, kwargs: Keywords, sparse_at: int) -> Any:
+    if _argument(args, kwargs, 3, "max_norm") is not None:
+        with torch.no_grad():  # it must shrink the rows of the weight itself, and not of a copy
+            attempt(func, args, kwargs)
+    is_sparse = _argument(args, kwargs, sparse_at, "sparse")
+    return (promote if is_sparse else look_up)(func, args, kwargs)
+
+
+def index(func: Function, args: Any, kwargs: Keywords) -> Any:
+    *skipped, last = args[1]
+    if last is not None and all(each is None for each in skipped):
+        return _rows(func, args, kwargs, len(skipped), last)
+    return look_up(func, args, kwargs)
+
+
+def index_select(func: Function, args: Any, kwargs: Keywords) -> Any:
+    return look_up(func, args, kwargs) if len(args) < 3 else _rows(func, args, kwargs, *args[1:])
+
+
+def gather(func: Function, args: Any, kwargs: Keywords) -> Any:
+    if _indices_along_dim(args, kwargs) <= _FEW or kwargs.get("sparse_grad"):
+        return func(*args, **kwargs)
+    return look_up(func, args, kwargs)
+
+
+def look_up(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """The backward pass adds up the gradients of all that was read from one place."""
+    floats = floats_in(args, kwargs)
+    if not floats or not _has_half_gradient(floats[0]) or _indices((args, kwargs)) <= _FEW:
+        return promote(func, args, kwargs)
+    result = in_fp32(func, args, kwargs)
+    is_mixed = any(x.dtype != floats[0].dtype for x in floats)
+    return result if is_mixed else cast_operands(result, floats[0].dtype)
+
+
+def _rows(func: Function, args: Any, kwargs: Keywords, dim: int, index: Tensor) -> Any:
+    source = args[0]
+    if not _has_half_gradient(source) or not _touches_a_small_part(source, dim, index):
+        return look_up(func, args, kwargs)
+    # All uses of a row read one of its copies. So the other copies' gradients are exact zeros.
+    rows, dim = func(*args, **kwargs), dim % source.dim()
+    chosen = _one_place_for_each(index.flatten(), source.shape[dim])
+    wide = rows.flatten(dim, dim + index.dim() - 1).float().index_select(dim, chosen)
+    return wide.view(rows.shape).to(rows.dtype)
+
+
+def index_add(func: Function, args: Any, kwargs: Keywords) -> Any:
+    if len(args) < 4 or args[0].dtype not in HALF_DTYPES or not _touches_a_small_part(*args[:3]):
+        return accumulate(func, args, kwargs)
+    target, dim, index, source = args
+    chosen = _one_place_for_each(index, target.shape[dim])
+    sums = torch.zeros_like(source, dtype=torch.float32).index_add(dim, chosen, source.float())
+    return _plainly(func, (target, dim, index, sums.to(source.dtype)), kwargs)
+
+
+def scatter_add(func: Function, args: Any, kwargs: Keywords) -> Any:
+    is_few = _indices_along_dim(args, kwargs) <= _FEW
+    return (_plainly if is_few else accumulate)(func, args, kwargs)
+
+
+def put(func: Function, args: Any, kwargs: Keywords) -> Any:
+    adds = _argument(args, kwargs, 3, "accumulate")
+    return (accumulate if adds else _plainly)(func, args, kwargs)
+
+
+def accumulate(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """It adds values into its first operand, or into a copy of that."""
+    floats = floats_in(args, kwargs)
+    if not floats or floats[0].dtype not in HALF_DTYPES or _indices((args, kwargs)) <= _FEW:
+        return _plainly(func, args, kwargs)
+    result = in_fp32(func, args, kwargs)
+    if _is_in_place(func):
+        return args[0].copy_(result)
+    return result if any(x.dtype != floats[0].dtype for x in floats) else result.to(floats[0].dtype)
+
+
+def _plainly(func: Function, args: Any, kwargs: Keywords) -> Any:
+    return (write if _is_in_place(func) else promote)(func, args, kwargs)
+
+
+def _is_in_place(func: Function) -> bool:
+    if torch.compiler.is_compiling():  # it cannot read a function's name
+        return func in _IN_PLACE
+    return func.__name__.partition(".")[0].endswith("_")
+
+
+def _argument(args: Any, kwargs: Keywords, position: int, name: str) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+def _has_half_gradient(source: Tensor) -> bool:
+    return source.dtype in HALF_DTYPES and source.requires_grad and torch.is_grad_enabled()
+
+
+def _indices(value: Any) -> Any:
+    """At most how many places the indices in `value` name."""
+    if isinstance(value, Tensor):
+        return value.numel() if value.dtype in _INDEX_DTYPES else 1
+    if isinstance(value, list) and value and isinstance(value[0], int):
+        return len(value)
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    return math.prod([_indices(x) for x in value]) if isinstance(value, (list, tuple)) else 1
+
+
+def _indices_along_dim(args: Any, kwargs: Keywords) -> Any:
+    dim, index = _argument(args, kwargs, 1, "dim"), _argument(args, kwargs, 2, "index")
+    return index.shape[dim] if index.dim() else 1
+
+
+def _touches_a_small_part(source: Tensor, dim: int, index: Tensor) -> bool:
+    if torch.compiler.is_compiling() or index.dtype not in _INDEX_DTYPES:
+        return False  # the compiler fuses the casts away
+    for x in (source, index):
+        if type(x) not in _torch.PLAIN_TYPES or x.is_nested or x.layout != torch.strided:
+            return False
+    rows = source.shape[dim] if source.dim() else 1
+    return index.device == source.device and _FEW < index.numel() < rows / _FAR_LARGER
+
+
+def _one_place_for_each(index: Tensor, rows: int) -> Tensor:
+    """For each entry, a place where its value stands, the same for equal ones. It never waits."""
+    places = torch.arange(len(index), device=index.device)
+    return places.new_empty(rows).index_put_((index,), places)[index]

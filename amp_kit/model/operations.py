@@ -1,0 +1,95 @@
+"""Which casting rule each of torch's operations has. Both front ends read this one table."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from amp_kit.model import casting, lookups
+from amp_kit.model.casting import CastingRule
+
+# A name stands for the functions and methods that have it, and for the operator.
+_NAMES: dict[CastingRule, str] = {
+    # Products are where the time goes.
+    casting.autocast_product: """linear matmul __matmul__ mm bmm addmm addbmm baddbmm conv1d conv2d
+        conv3d conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention
+        multi_head_attention_forward""",
+    casting.product: """bilinear __rmatmul__ mv addmv einsum tensordot multi_dot convolution
+        conv_tbc gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell""",
+    casting.lstm: "lstm",
+    # Any other operation is promoted too, once torch has rejected the mix. Naming the common ones
+    # spares that exception, and lets torch.compile follow.
+    casting.autocast_promote: "layer_norm group_norm prelu",
+    casting.promote: """rms_norm lerp grid_sample grid_sampler dot cross index_copy scatter
+        masked_scatter linear_cross_entropy""",
+    casting.write: "__setitem__ index_copy_ scatter_ masked_scatter_ lerp_",
+    # A half loss has three digits, and in fp16 its own gradient, the loss scale, overflows. The
+    # epsilon of normalize and cosine_similarity is 0 in fp16. matrix_exp returns garbage in half.
+    # The rest have no half kernels, or make half complex numbers, which have few.
+    casting.in_fp32: " ".join(name for name in dir(F) if name.endswith("_loss"))
+    + """ cross_entropy cross_entropy_loss nll_loss_nd binary_cross_entropy_with_logits kl_div
+        normalize cosine_similarity matrix_exp
+        cholesky det slogdet logdet eigh inv inverse pinv qr solve solve_triangular svd svdvals
+        householder_product cdist quantile complex polar view_as_complex stft
+        fft fft2 fftn rfft rfft2 rfftn""",
+    casting.without_autocast: "binary_cross_entropy",
+    casting.fill: "masked_fill masked_fill_",
+    lookups.embedding: "embedding",
+    lookups.embedding_bag: "embedding_bag",
+    lookups.index: "index",
+    lookups.index_select: "index_select",
+    lookups.gather: "gather",
+    lookups.look_up: "__getitem__ take take_along_dim",
+    lookups.index_add: "index_add index_add_",
+    lookups.scatter_add: "scatter_add scatter_add_ scatter_reduce scatter_reduce_",
+    lookups.put: "index_put index_put_ put put_",
+    lookups.accumulate: "index_reduce index_reduce_",
+}
+_RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
+
+PRODUCTS = (casting.autocast_product, casting.product, casting.lstm)
+FUNCTIONS: dict[Any, CastingRule] = {
+    getattr(owner, name): rule
+    for name, rule in _RULES.items()
+    for owner in (torch, Tensor, F, torch.linalg, torch.fft)
+    if callable(getattr(owner, name, None))
+}
+
+# Python functions whose parts, which are all that the dispatcher sees, would get the wrong rules.
+WHOLE_FUNCTIONS = [
+    func
+    for func, rule in FUNCTIONS.items()
+    if getattr(func, "__globals__", None) is vars(F)
+    and (rule in (casting.in_fp32, casting.without_autocast) or "cross_entropy" in func.__name__)
+]
+
+# These take any mix of dtypes, and are too common to go through Python.
+_TOLERANT = """add sub subtract rsub mul multiply div divide true_divide floor_divide remainder fmod
+    pow addcmul addcdiv atan2 copysign hypot maximum minimum max min fmax fmin clamp clip clamp_min
+    clamp_max eq ne lt le gt ge equal logical_and logical_or logical_xor bitwise_and bitwise_or
+    bitwise_xor __and__ __or__ __xor__ __iand__ __ior__ __ixor__ where cat concat concatenate stack
+    hstack vstack copy fill outer to type_as expand_as view_as reshape_as resize_as is_same_size
+    is_set_to set set_data result_type broadcast_tensors repeat_interleave"""
+# An operator with one operand needs Python only if some device lacks its half kernel.
+_MAY_LACK_HALF = """angle avg_pool3d cholesky_inverse geqrf histc histogram histogramdd lu_unpack
+    nanquantile nuclear_norm pdist pinverse trace _lu_with_info _sample_dirichlet _standard_gamma"""
+_FAMILIES_THAT_MAY_LACK_HALF = ("linalg_", "fft_", "special_", "_upsample_")
+# Other private operators are only the parts of public ones.
+_PRIVATE_BUT_CALLED = """_grouped_mm _weight_norm _sparse_mm _sparse_addmm _softmax_backward_data
+    _scaled_dot_product_attention_math"""
+_LEFT_ALONE = {name + ending for name in _TOLERANT.split() for ending in ("", "_")}
+_ATTEMPTED = {*_MAY_LACK_HALF.split(), *_PRIVATE_BUT_CALLED.split()}
+
+
+def rule_of_operator(qualified_name: str, tensors: int) -> CastingRule | None:
+    """For an operator that takes this many tensors, apart from indices. None leaves it alone."""
+    namespace, _, name = qualified_name.partition("::")
+    if namespace != "aten":
+        return casting.attempt
+    if rule := _RULES.get(name.removeprefix("linalg_").removeprefix("fft_")):
+        return rule
+    if name in _ATTEMPTED or name.startswith(_FAMILIES_THAT_MAY_LACK_HALF):
+        return casting.attempt
+    is_internal = name.startswith("_") or "backward" in name
+    return None if tensors < 2 or is_internal or name in _LEFT_ALONE else casting.attempt
