@@ -190,6 +190,11 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def running_node() -> Any:
+    """From inside a hook: the node of the backward pass that it belongs to."""
+    return torch._C._current_autograd_node()
+
+
 def backward_id() -> int:
     """Tells the backward pass that this thread is in from all others. -1 outside of one."""
     return int(torch._C._current_graph_task_id())

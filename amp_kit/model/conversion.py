@@ -22,6 +22,10 @@ from amp_kit.model.statistics import StatisticsGuard
 from amp_kit.policy import CONVERTED, Policy
 
 _log = logging.getLogger("amp_kit")
+_NEED_NO_RULE = (
+    *(nn.Identity, nn.Flatten, nn.Dropout, nn.Dropout2d, nn.Softmax),
+    *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh),
+)
 _USUAL_DEPTH = 40  # of modules inside modules
 _FRAMES_ADDED = 8  # for each of them, at most
 
@@ -74,13 +78,20 @@ def convert_forwards(
             roots.add(module)
         vars(model)[CONVERTED] = True
         _make_room_on_the_stack(model)
+    alike: dict[Casts, Casts] = {}  # one object for most modules stays in the processor's cache
     for module, chosen in casts.items():
         # Not every module: separate models may well share an activation or a frozen part.
         if any(p.requires_grad for p in module.parameters(recurse=False)):
             vars(module)[CONVERTED] = True
-        if chosen != Casts() and _has_forward(module):
-            forward.install(module, chosen, is_root=module in roots)
+        if _needs_entry(module, chosen):
+            forward.install(module, alike.setdefault(chosen, chosen), is_root=module in roots)
     return guards
+
+
+def _needs_entry(module: nn.Module, casts: Casts) -> bool:
+    if casts.only_operands and type(module) in _NEED_NO_RULE and "forward" not in vars(module):
+        return False
+    return casts != Casts() and _has_forward(module)
 
 
 def _has_forward(module: nn.Module) -> bool:

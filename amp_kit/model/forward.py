@@ -1,29 +1,22 @@
 """The callables that stand in for a converted module's `forward`, and for a loss function."""
 
 import functools
-import weakref
 from dataclasses import replace
-from types import FunctionType
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
-from torch.overrides import BaseTorchFunctionMode
 from typing_extensions import Self
 
 from amp_kit import _torch
 from amp_kit._stored import Stored
 from amp_kit._torch import dispatcher
-from amp_kit.model import scope, torch_hooks
+from amp_kit.model import torch_hooks
 from amp_kit.model.casting import Function
 from amp_kit.model.casts import CASTS, Casts, casts_of
-from amp_kit.model.operands import thread
+from amp_kit.model.entries import entry_for
 
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__code__", "__globals__", "__annotations__")
 _BEFORE_SCRIPTING = "__prepare_scriptable__"
-_FUSED_IN_EVAL = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_entries: "weakref.WeakKeyDictionary[type, Function]" = weakref.WeakKeyDictionary()
 
 
 def install(module: nn.Module, casts: Casts, *, is_root: bool = False) -> None:
@@ -49,41 +42,6 @@ def uninstall(module: nn.Module) -> None:
             del attributes["forward"]
 
 
-def _enter(module: nn.Module, override: Function | None, /, *args: Any, **kwargs: Any) -> Any:
-    casts = getattr(module, CASTS, None)
-    # Nearly every call ends here. In one frame, since torch.compile recurses for each.
-    if casts is None or (
-        casts.only_operands
-        and (
-            scope.traced_operands() is not None
-            if is_dynamo_compiling()
-            else casts.operands is thread.operands
-        )
-    ):
-        if override is None:
-            return type(module).forward(module, *args, **kwargs)
-        return override(*args, **kwargs)
-    if override is None:
-        return casts.run(module, functools.partial(type(module).forward, module), args, kwargs)
-    return casts.run(module, override, args, kwargs)
-
-
-def _enter_unfused(module: nn.Module, override: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Their fused path would bypass islands and all casting rules. Any function mode stops it."""
-    if module.training or torch.compiler.is_compiling() or not hasattr(module, CASTS):
-        return _enter(module, override, *args, **kwargs)
-    with BaseTorchFunctionMode():
-        return _enter(module, override, *args, **kwargs)
-
-
-def _entry_for(kind: type) -> Function:
-    """torch.compile keeps a few graphs for each code object, so each class gets its own."""
-    if kind not in _entries:
-        entry = _enter_unfused if issubclass(kind, _FUSED_IN_EVAL) else _enter
-        _entries[kind] = FunctionType(entry.__code__.replace(co_name="forward"), globals())
-    return _entries[kind]
-
-
 def _call_function(function: Function, casts: Casts, /, *args: Any, **kwargs: Any) -> Any:
     return casts.run(function, function, args, kwargs)
 
@@ -106,7 +64,7 @@ class _Bound(Stored, functools.partial[Any]):
 class Forward(_Bound, kind="forward"):
     def __init__(self, module: nn.Module, override: Function | None) -> None:
         """`override` is a forward that was set on the instance."""
-        self._bind(_entry_for(type(module)), module, override)
+        self._bind(entry_for(type(module)), module, override)
 
     @property
     def override(self) -> Function | None:

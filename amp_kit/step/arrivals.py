@@ -7,12 +7,16 @@ from typing import Any, Protocol
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from amp_kit.step.loss_scale import LossScale
+
 
 class Listener(Protocol):
+    loss_scale: LossScale
+
     def on_arriving(self) -> None: ...
 
     def on_accumulated(self, p: Tensor) -> bool:
-        """Returns whether it wants to hear of the next one too."""
+        """Unless the pass was announced. Returns whether it wants to hear of the next one too."""
 
 
 class Arrivals:
@@ -43,7 +47,10 @@ class Arrivals:
 
     def _on_accumulated(self, p: Tensor) -> None:
         for reference in tuple(self._listeners):
-            if (listener := reference()) is None or not listener.on_accumulated(p):
+            listener = reference()
+            if listener is not None and listener.loss_scale.in_backward:
+                continue
+            if listener is None or not listener.on_accumulated(p):
                 self._listeners.pop(reference, None)
 
 

@@ -256,8 +256,6 @@ class Gradients:
                 self.begin_backward(self.loss_scale.current())
 
     def on_accumulated(self, p: Tensor) -> bool:
-        if self.loss_scale.in_backward:
-            return True
         if self._pipelined:
             self.guard.note_unannounced()
             if self.phase is Phase.SPENT:  # under FSDP no earlier hook runs, so take them as zeroed

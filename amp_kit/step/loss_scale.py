@@ -65,14 +65,15 @@ class LossScale(Stored, kind="loss scale"):
 
         Only for use within an iteration: a CUDA graph would keep a copy from before its capture.
         """
-        with torch.inference_mode(False):
-            if device is not None:
+        if device is not None and device != self.scaler._scale.device:
+            with torch.inference_mode(False):
                 self.scaler._move_to(device)
-            live, snapshot = self.scaler._scale, self._snapshot
-            if snapshot is None or snapshot[0] is not live or snapshot[1] != _torch.version(live):
+        live, snapshot = self.scaler._scale, self._snapshot
+        if snapshot is None or snapshot[0] is not live or snapshot[1] != _torch.version(live):
+            with torch.inference_mode(False):
                 value = self.scaler.scale.reshape(()).float()
-                self._is_one = type(self.scaler) is ConstantGradScaler and value.item() == 1
-                snapshot = self._snapshot = live, _torch.version(live), value
+            self._is_one = type(self.scaler) is ConstantGradScaler and value.item() == 1
+            snapshot = self._snapshot = live, _torch.version(live), value
         return snapshot[2]
 
     def is_one(self) -> bool:

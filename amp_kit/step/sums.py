@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from amp_kit.formats import HALF_DTYPES, Mastered
+from amp_kit import _torch
+from amp_kit.formats import HALF_DTYPES
 from amp_kit.parallel.groups import is_distributed
 from amp_kit.parallel.shards import local
 from amp_kit.step.arrivals import add_hook
@@ -24,6 +25,7 @@ class Sum:
         self._total: Tensor | None = None
         self._agreed = False  # whether the total is the same on all replicas
         self._hook: RemovableHandle | None = None
+        self._add_weakly = _weakly(self._add)
 
     @property
     def is_kept(self) -> bool:
@@ -42,7 +44,8 @@ class Sum:
         """The sum behind `shown`, which is this rank's part of `p.grad` or a copy of it."""
         if self._total is None:
             return shown.float()
-        return Mastered(shown.dtype).decode(shown, self._total.to(shown.device))
+        total = self._total if self._total.device == shown.device else self._total.to(shown.device)
+        return torch.where(total.to(shown.dtype) == shown, total, shown)
 
     def agree(self, total: Tensor) -> None:
         self._total, self._agreed = total, True
@@ -60,11 +63,14 @@ class Sum:
         self._total, self._agreed = None, False
 
     def _on_arriving(self, _: Tensor) -> None:
+        if self._param.grad is None:  # a first gradient is its own sum
+            self._total, self._agreed = None, False
+            return
         # A tensor's hook also runs in autograd.grad, and before the user's. A node's does not.
-        node: Any = torch.autograd.graph.get_gradient_edge(self._param).node
-        if id(self) not in node.metadata:
-            node.metadata[id(self)] = True
-            node.register_prehook(_weakly(self._add))
+        node = _torch.running_node()
+        if id(self) not in (notes := node.metadata):
+            notes[id(self)] = True
+            node.register_prehook(self._add_weakly)
 
     def _add(self, arriving: tuple[Tensor | None]) -> Any:
         if (new := arriving[0]) is None:
@@ -73,8 +79,9 @@ class Sum:
         if not self.is_kept or not _can_sum(old, new):
             self.forget()
             return None
-        self._total, self._agreed = self.total(local(old)).add_(local(new)), False
-        local(old).copy_(self._total)
+        shown = local(old)
+        self._total, self._agreed = self.total(shown).add_(local(new)), False
+        shown.copy_(self._total)
         return (torch.zeros_like(new),)  # autograd goes on to add this
 
 
@@ -85,12 +92,12 @@ def _can_sum(old: Tensor | None, new: Tensor) -> bool:
     return alike and old.layout == new.layout == torch.strided
 
 
-def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+def _weakly(method: Any) -> Callable[..., Any]:
     """The garbage collector cannot see a cycle that runs through autograd's nodes."""
-    reference = weakref.WeakMethod(method)
+    owner, function = weakref.ref(method.__self__), method.__func__
 
-    def call(*args: Any) -> Any:
-        alive = reference()
-        return None if alive is None else alive(*args)
+    def call(gradient: Any) -> Any:
+        alive = owner()
+        return None if alive is None else function(alive, gradient)
 
     return call

@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 from mixed_forwards import FOLLOWED
-from model_helpers import Custom, assert_near, converted, flat, gradients
+from model_helpers import Custom, assert_identical, assert_near, converted, flat, gradients
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import amp_kit
 
 WHOLE = {"fullgraph": True, "backend": "aot_eager"}
 either_mode = pytest.mark.parametrize(
@@ -174,3 +176,66 @@ def test_overflow_stays_out_of_running_statistics_when_compiled():
         opt.zero_grad()
         assert opt.last_step.skipped == (size > 1)
         assert flat(model.state_dict().values()).equal(flat(before.values())) == (size > 1)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(4), nn.Linear(4, 4)
+        self.register_buffer("offset", torch.linspace(0.1, 1, 4))
+
+    def forward(self, x):
+        return x + self.linear(self.norm(x) + self.offset).tanh()
+
+
+def counting(graphs):
+    return {"fullgraph": True, "backend": lambda graph, _: graphs.append(graph) or graph}
+
+
+@pytest.mark.parametrize("how", ["in place", "wrapped", "before convert"])
+@pytest.mark.parametrize("mode", ["naive", "torch"])
+def test_twenty_alike_blocks_share_their_graphs(mode, how):
+    model, graphs = nn.Sequential(*(Block() for _ in range(20))), []
+    eager, x = converted(copy.deepcopy(model), mode=mode)[0], torch.randn(3, 4)
+    options = counting(graphs)
+    if how != "before convert":
+        converted(model, mode=mode)
+    for index, block in enumerate(model):
+        if how == "wrapped":
+            model[index] = torch.compile(block, **options)
+        else:
+            block.compile(**options)
+    if how == "before convert":
+        converted(model, mode=mode)
+    assert model(x).equal(eager(x))
+    assert 1 <= len(graphs) <= 2  # the first block's input needs no gradient
+
+
+def test_blocks_of_ten_classes_do_not_share_one_limit():
+    def new_class():
+        return type("Own", (Block,), {})
+
+    model, _, _ = converted(nn.Sequential(*(new_class()() for _ in range(10))))
+    x, options = torch.randn(3, 4), counting(graphs := [])
+    expected = model(x)
+    for block in model:
+        block.compile(**options)
+    assert model(x).equal(expected) and len(graphs) == 10
+
+
+@pytest.mark.parametrize("mode", ["naive", "torch"])
+def test_compiled_model_keeps_one_tensor_one_and_is_plain_after_revert(mode):
+    plain = Custom(lambda m, q, k: m.linear(q) if q is k else q * 0)
+    model, _, _ = converted(copy.deepcopy(plain), mode=mode)
+    compiled, x = torch.compile(model, **counting([])), torch.randn(3, 4)
+    assert compiled(x, x).equal(model(x, x)) and model(x, x).any()
+    assert amp_kit.revert(compiled)(x, x).equal(plain(x, x))
+
+
+@pytest.mark.parametrize("mode", ["naive", "torch"])
+def test_replaced_forward_and_a_lone_part_compile_whole(mode):
+    model, _, _ = converted(Block(), mode=mode)
+    model.forward = lambda x: model.linear(x) @ model.linear.weight
+    x = torch.randn(3, 4)
+    for each in (model, model.linear):
+        assert_identical(torch.compile(each, **counting([]))(x), each(x))

@@ -205,3 +205,40 @@ def test_checkpoint_moves_between_modes_and_dtypes(saved_in, into):
         assert_identical(other_opt.state[q]["exp_avg"], opt.state[p]["exp_avg"])
     train(other, other_opt, [3])
     assert other_opt.state[other[0].weight]["step"] == 4
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ({"mode": "Torch", "dtype": "FP16"}, {"mode": "torch", "dtype": "fp16"}),
+        ({"mode": "APEX", "opt_level": "o3"}, {"mode": "apex", "opt_level": "O3"}),
+        ({"dtype": "torch.half"}, {"dtype": "fp16"}),
+        ({"loss_scale": "Dynamic "}, {"loss_scale": "dynamic"}),
+        ({"state_dtype": "BF16"}, {"state_dtype": "bf16"}),
+        ({"master_weights": torch.float32}, {"master_weights": "fp32"}),
+        ({"master_weights": "Split"}, {"master_weights": "split"}),
+    ],
+    ids=str,
+)
+def test_option_as_people_type_it_means_the_same(typed, clean):
+    results = []
+    for options in (typed, clean):
+        torch.manual_seed(0)
+        model = net()
+        _, opt, _ = amp_kit.convert(model, torch.optim.Adam(model.parameters()), **options)
+        opt.backward(sum(p.float().mean() for p in model.parameters()) / 100)
+        opt.step()
+        results.append([model.state_dict(), opt.state_dict()["state"], opt.loss_scale])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "Float32", torch.float32], ids=str)
+def test_fp32_as_the_dtype_is_refused_with_the_way_to_get_it(dtype):
+    with pytest.raises(ValueError, match='mode="apex", opt_level="O0"'):
+        amp_kit.convert(net(), dtype=dtype)
+
+
+def test_empty_pattern_warns_that_it_keeps_everything():
+    with pytest.warns(UserWarning, match="all of it stays in fp32"):
+        model, _, _ = amp_kit.convert(net(), keep_fp32="")
+    assert {p.dtype for p in model.parameters()} == {torch.float32}

@@ -15,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from recordings import AFTER, INPUT, ROUNDS_AT_RANDOM, RUNS, new_model, outcome, sharded_run, train
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+import amp_kit
 from amp_kit.apex import _casts, amp
 
 FOLDER = Path(__file__).with_name("0.1.0")
@@ -98,3 +99,17 @@ def test_a_distributed_checkpoint_of_two_ranks_resumes_in_one_process():
     set_state_dict(model, opt, model_state_dict=state["model"], optim_state_dict=state["opt"])
     recorded = torch.load(FOLDER / "distributed_outcomes.pt", weights_only=True)
     assert_goes_on_as_recorded(model, opt, recorded)
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_pickled_model_can_be_reverted(name):
+    model, opt, *_ = unpickled(name)
+    plain = new_model()
+    plain.load_state_dict(opt.fp32_state_dict(model))
+    assert b"amp_kit" not in pickle.dumps(amp_kit.revert(model))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_a_part_of_a_pickled_model_computes_under_autocast():
+    out = unpickled("torch bf16")[0][0](INPUT)
+    assert out.dtype == torch.float32 and out.equal(out.bfloat16().float())
