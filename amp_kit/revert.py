@@ -1,6 +1,6 @@
 """`revert`: takes out of a model all that `convert` has put in."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ def revert(model: _Models) -> _Models:
     Each weight goes back to the dtype that it had, with the values of its master. One that has no
     master, such as a frozen one, comes back rounded. Gradients are dropped.
     """
-    models = list(model) if isinstance(model, (list, tuple)) else [model]
+    models: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
     for each in models:
         if not isinstance(each, nn.Module):
             raise TypeError(

@@ -182,7 +182,8 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 
 def can_hook_saved_tensors() -> bool:
     """Not inside a torch.func transform, and there is no need without a graph."""
-    return torch.is_grad_enabled() and torch._C._autograd._saved_tensors_hooks_is_enabled()
+    autograd: Any = torch._C._autograd
+    return torch.is_grad_enabled() and autograd._saved_tensors_hooks_is_enabled()
 
 
 def saved_tensor_hooks() -> Any:

@@ -11,6 +11,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 # It lies above autograd, and no build of torch for a CPU or a GPU has kernels on it.
 SPARE_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 exclude_key = torch._C._dispatch_tls_set_dispatch_key_excluded
+is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 is_in_transform = torch._C._are_functorch_transforms_active
 # Their operators have no kernels that care for dtypes, or take objects that Python cannot pass on.
 _OWN_NAMESPACES = ("prim", "quantized", "c10d", "_", "fsdp", "profiler", "inductor", "symm_mem")
@@ -31,7 +32,7 @@ def claim_spare_key() -> None:
 
 
 def spare_key_is_on() -> bool:
-    return not torch._C._dispatch_tls_is_dispatch_key_excluded(SPARE_KEY)
+    return not is_excluded(SPARE_KEY)
 
 
 def switch_spare_key(on: bool) -> None:

@@ -155,8 +155,8 @@ def convert_criterion(criterion: Callable[..., Any], policy: Policy, half: torch
     if policy.autocast:
         casts = replace(casts, autocast=half, operands=Operands(half), outputs=torch.float32)
     if not isinstance(criterion, nn.Module):
-        is_again = isinstance(criterion, ConvertedFunction)
-        return ConvertedFunction(criterion.__wrapped__ if is_again else criterion, casts)
+        plain = criterion.__wrapped__ if isinstance(criterion, ConvertedFunction) else criterion
+        return ConvertedFunction(plain, casts)
     # It may be a part of the model as well, as a margin head is.
     if any(x.dtype in HALF_DTYPES for x in (*criterion.parameters(), *criterion.buffers())):
         casts = replace(casts, operands=casts.operands or Operands())

@@ -56,7 +56,8 @@ def _watch_operators() -> None:
 def _function_of(name: str) -> Function:
     short_name = name.removeprefix("aten::")
     is_common = short_name in _COMMON.split()
-    return dispatcher.binding(short_name) if is_common else dispatcher.operator_of(name)
+    func: Function = dispatcher.binding(short_name) if is_common else dispatcher.operator_of(name)
+    return func
 
 
 def _kernel(rule: CastingRule, func: Function) -> Function:

@@ -1,8 +1,10 @@
 """The functions through which a converted module's forward is entered.
 
-They run for each module in each forward, so their usual path is kept to one frame.
+They run for each module in each forward, so their usual path is kept to one frame. cloudpickle
+copies them with their globals, so what cannot be pickled is reached through its module.
 """
 
+import contextlib
 import functools
 import weakref
 from types import FunctionType
@@ -13,8 +15,8 @@ from torch import Tensor, float32, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import BaseTorchFunctionMode
 
-from amp_kit._torch.dispatcher import SPARE_KEY, exclude_key
-from amp_kit.model import dispatch, scope
+from amp_kit._torch import dispatcher
+from amp_kit.model import scope
 from amp_kit.model.casting import Function
 from amp_kit.model.casts import CASTS
 from amp_kit.model.operands import thread
@@ -25,18 +27,23 @@ _ONE_OPERATOR = frozenset({nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerN
 _entries: "weakref.WeakKeyDictionary[type, Function]" = weakref.WeakKeyDictionary()
 
 
-def entry_for(kind: type) -> Function:
+def entry_for(kind: type[nn.Module]) -> Function:
     """torch.compile keeps only a few graphs for each code object, so each class gets its own."""
     if kind not in _entries:
-        entry = _enter_unfused if issubclass(kind, _FUSED_IN_EVAL) else _enter
-        if kind in _ONE_OPERATOR and dispatch.is_usable():
-            entry = _enter_layer
-        _entries[kind] = FunctionType(entry.__code__.replace(co_name="forward"), globals())
+        shared = _enter_unfused if issubclass(kind, _FUSED_IN_EVAL) else _enter
+        if kind in _ONE_OPERATOR:
+            shared = _enter_layer
+        entry = FunctionType(shared.__code__.replace(co_name="forward"), globals(), "forward")
+        # Trainers read the signature.
+        _entries[kind] = functools.wraps(kind.forward, ("__doc__", "__annotations__"), ())(entry)
     return _entries[kind]
 
 
-def _enter(module: nn.Module, override: Function | None, /, *args: Any, **kwargs: Any) -> Any:
-    """`override` is a forward that was set on the instance."""
+def is_entry(function: Any) -> bool:
+    return isinstance(function, FunctionType) and function.__globals__.get("__name__") == __name__
+
+
+def _enter(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     casts = getattr(module, CASTS, None)
     if casts is None or (
         casts.only_operands
@@ -46,15 +53,11 @@ def _enter(module: nn.Module, override: Function | None, /, *args: Any, **kwargs
             else casts.operands is thread.operands
         )
     ):
-        if override is None:
-            return type(module).forward(module, *args, **kwargs)
-        return override(*args, **kwargs)
-    if override is None:
-        return casts.run(module, functools.partial(type(module).forward, module), args, kwargs)
-    return casts.run(module, override, args, kwargs)
+        return type(module).forward(module, *args, **kwargs)
+    return casts.run(module, functools.partial(type(module).forward, module), args, kwargs)
 
 
-def _enter_layer(module: nn.Module, override: Function | None, /, *args: Any, **kwargs: Any) -> Any:
+def _enter_layer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Most products come from these layers. Where no cast is due, they go around the kernel."""
     casts, kind = getattr(module, CASTS, None), type(module)
     if (
@@ -62,28 +65,40 @@ def _enter_layer(module: nn.Module, override: Function | None, /, *args: Any, **
         and casts is not None
         and casts.only_operands
         and (operands := casts.operands) is thread.operands
-        and override is None
+        and operands is not None
         and kind in _ONE_OPERATOR
         and len(args) == 1
         and isinstance(x := args[0], Tensor)
         and (operands.autocast or x.dtype is not float32)
         and not (operands.widened and x.is_cpu)
+        and not dispatcher.is_excluded(dispatcher.SPARE_KEY)
     ):
-        exclude_key(SPARE_KEY, True)
+        dispatcher.exclude_key(dispatcher.SPARE_KEY, True)
         try:
             return kind.forward(module, x, **kwargs)
         except RuntimeError:
             pass  # the kernel casts the weights, or raises the same again
         finally:
-            exclude_key(SPARE_KEY, False)
-    return _enter(module, override, *args, **kwargs)
+            dispatcher.exclude_key(dispatcher.SPARE_KEY, False)
+    return _enter(module, *args, **kwargs)
 
 
-def _enter_unfused(
-    module: nn.Module, override: Function | None, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Their fused path would bypass islands and all casting rules. Any function mode stops it."""
-    if module.training or torch.compiler.is_compiling() or not hasattr(module, CASTS):
-        return _enter(module, override, *args, **kwargs)
-    with BaseTorchFunctionMode():
-        return _enter(module, override, *args, **kwargs)
+def _enter_unfused(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with _unfused(module):
+        return _enter(module, *args, **kwargs)
+
+
+def enter_override(module: nn.Module, override: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """`override` is a forward that is no method of the module's class."""
+    if (casts := getattr(module, CASTS, None)) is None:
+        return override(*args, **kwargs)
+    with _unfused(module):
+        return casts.run(module, override, args, kwargs)
+
+
+def _unfused(module: nn.Module) -> Any:
+    """The fused path would bypass islands and all casting rules. Any function mode stops it."""
+    may_fuse = isinstance(module, _FUSED_IN_EVAL) and not module.training
+    if may_fuse and not torch.compiler.is_compiling() and hasattr(module, CASTS):
+        return BaseTorchFunctionMode()
+    return contextlib.nullcontext()

@@ -1,7 +1,9 @@
 """The callables that stand in for a converted module's `forward`, and for a loss function."""
 
 import functools
+import inspect
 from dataclasses import replace
+from types import MethodType
 from typing import Any, NoReturn
 
 from torch import nn
@@ -13,7 +15,7 @@ from amp_kit._torch import dispatcher
 from amp_kit.model import torch_hooks
 from amp_kit.model.casting import Function
 from amp_kit.model.casts import CASTS, Casts, casts_of
-from amp_kit.model.entries import entry_for
+from amp_kit.model.entries import enter_override, entry_for, is_entry
 
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__code__", "__globals__", "__annotations__")
 _BEFORE_SCRIPTING = "__prepare_scriptable__"
@@ -21,10 +23,11 @@ _BEFORE_SCRIPTING = "__prepare_scriptable__"
 
 def install(module: nn.Module, casts: Casts, *, is_root: bool = False) -> None:
     attributes = vars(module)
-    earlier = attributes.get("forward")
-    forward = Forward(module, earlier.override if isinstance(earlier, Forward) else earlier)
-    attributes.update({CASTS: casts, "forward": forward, _torch.REPLICATE: forward.replicate})
+    forward = Forward(module, _override_of(module))
+    attributes.update({CASTS: casts, _torch.REPLICATE: forward.replicate})
     attributes[_BEFORE_SCRIPTING] = forward.refuse_scripting
+    attributes.pop("forward", None)  # pickle must meet it after those; see `Forward.__setstate__`
+    attributes["forward"] = forward.as_attribute()
     if is_root or isinstance(attributes.get(_torch.CALL), Call):
         attributes[_torch.CALL] = Call(module)
 
@@ -32,14 +35,31 @@ def install(module: nn.Module, casts: Casts, *, is_root: bool = False) -> None:
 def uninstall(module: nn.Module) -> None:
     """A forward that the user has put in since then stays. If it calls ours, that does nothing."""
     attributes = vars(module)
-    if attributes.pop(CASTS, None) is None:
+    if CASTS not in attributes:
         return
-    for name in (_torch.REPLICATE, _torch.CALL, _BEFORE_SCRIPTING):
-        attributes.pop(name, None)
-    if isinstance(forward := attributes.get("forward"), Forward):
-        attributes["forward"] = forward.override
-        if forward.override is None:
+    if _is_ours(forward := attributes.get("forward")):
+        override = getattr(forward, "override", None)
+        if override is None or override == type(module).forward:
             del attributes["forward"]
+        else:
+            attributes["forward"] = override
+    for name in (_torch.REPLICATE, _torch.CALL, _BEFORE_SCRIPTING, CASTS):
+        attributes.pop(name, None)
+
+
+def _is_ours(forward: Any) -> bool:
+    if isinstance(forward, MethodType):
+        return is_entry(forward.__func__)
+    return isinstance(forward, Forward)
+
+
+def _override_of(module: nn.Module) -> Function | None:
+    """The forward, if it was set on the instance, or is a static or a class method."""
+    forward = vars(module).get("forward")
+    if forward is not None:
+        return getattr(forward, "override", None) if _is_ours(forward) else forward
+    in_class = inspect.getattr_static(type(module), "forward")
+    return module.forward if isinstance(in_class, (staticmethod, classmethod)) else None
 
 
 def _call_function(function: Function, casts: Casts, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,11 +67,7 @@ def _call_function(function: Function, casts: Casts, /, *args: Any, **kwargs: An
 
 
 class _Bound(Stored, functools.partial[Any]):
-    """A closure would make a deep copy run the original's weights.
-
-    torch.compile tells other callable objects apart by identity, so alike blocks would not share
-    a graph. And libraries bind a method's function to the module anew.
-    """
+    """A closure would make a deep copy run the original's weights."""
 
     def __new__(cls, *_: Any) -> Self:
         return super().__new__(cls, print)  # until `_bind`
@@ -63,17 +79,23 @@ class _Bound(Stored, functools.partial[Any]):
 
 class Forward(_Bound, kind="forward"):
     def __init__(self, module: nn.Module, override: Function | None) -> None:
-        """`override` is a forward that was set on the instance."""
-        self._bind(entry_for(type(module)), module, override)
+        if override is None:
+            self._bind(entry_for(type(module)), module)
+        else:
+            self._bind(enter_override, module, override)
 
     @property
     def override(self) -> Function | None:
-        return self.args[1]  # type: ignore[no-any-return]
+        return self.args[1] if len(self.args) > 1 else None
+
+    def as_attribute(self) -> Function:
+        """torch.compile tells all but methods apart by identity, and would share no graph."""
+        return MethodType(self.func, self.args[0]) if self.override is None else self
 
     @property
     def __wrapped__(self) -> Any:
         """`inspect.signature` follows this, and trainers read the signature."""
-        module, override = self.args
+        module, override = self.args[0], self.override
         return type(module).forward.__get__(module) if override is None else override
 
     def __getattr__(self, name: str) -> Any:
@@ -87,8 +109,10 @@ class Forward(_Bound, kind="forward"):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "target" in state:  # from 0.1.0; see _legacy.py
             self.migrate(**state)
-        else:
-            Forward.__init__(self, **state)
+            return
+        Forward.__init__(self, **state)
+        if self.override is None:  # pickle loads a method by looking its name up on the module
+            vars(state["module"])["forward"] = self.as_attribute()
 
     def replicate(self) -> nn.Module:
         """A replica would otherwise share this object, and so run the original's weights."""
@@ -122,7 +146,7 @@ class ConvertedFunction(Forward, kind="function"):
 
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     call, casts = getattr(type(module), _torch.CALL), getattr(module, CASTS, None)
-    if casts is None or isinstance(module.forward, Forward):
+    if casts is None or _is_ours(module.forward):
         return call(module, *args, **kwargs)
     return casts.run(module, functools.partial(call, module), args, kwargs)
 

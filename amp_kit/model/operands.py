@@ -49,5 +49,8 @@ class Operands(Stored, TorchFunctionMode, kind="operands"):
 class _Thread(threading.local):
     operands: Operands | None = None  # of the innermost converted forward that runs eagerly
 
+    def __reduce__(self) -> str:
+        return "thread"
+
 
 thread = _Thread()

@@ -47,7 +47,7 @@ def _apply_rule(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 def _follow_checkpoints() -> None:
     """Activation checkpointing runs code again during backward, outside any forward."""
     patches.wrap_recomputations(scope.carried)
-    reentrant = CheckpointFunction.forward
+    reentrant: Function = CheckpointFunction.forward
 
     @functools.wraps(reentrant)
     def forward(ctx: Any, *args: Any) -> Any:

@@ -1,10 +1,14 @@
 """The ways into a converted model, and what passes through them."""
 
 import copy
+import functools
+import inspect
+import pickle
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import pytest
 import torch
 import torch.nn.functional as F
@@ -100,8 +104,12 @@ def test_240_nested_modules_run(options):
         sys.setrecursionlimit(limit)
 
 
+def call(part, x):
+    return part(x)
+
+
 class Autoencoder(nn.Module):
-    def __init__(self, wrap=lambda part, x: part(x)):
+    def __init__(self, wrap=call):
         super().__init__()
         torch.manual_seed(1)
         self.encoder = nn.Linear(4, 4)
@@ -239,3 +247,49 @@ def test_island_inside_a_transformer_layer_holds_in_eval():
     x = torch.randn(3, 4, 8)
     with torch.no_grad():
         assert_identical(model.eval()(x), model.train()(x))
+
+
+class Static(nn.Module):
+    @staticmethod
+    def forward(x):
+        return x @ torch.eye(4)
+
+
+class OfClass(nn.Module):
+    @classmethod
+    def forward(cls, x):
+        return x @ torch.eye(4)
+
+
+@pytest.mark.parametrize("kind", [Static, OfClass])
+@pytest.mark.parametrize("mode", ["naive", "torch"])
+def test_forward_may_be_a_static_or_class_method(mode, kind):
+    model, _, _ = converted(nn.Sequential(nn.Linear(4, 4), kind()), mode=mode)
+    x = torch.randn(3, 4)
+    assert_identical(model(x), model[0](x.bfloat16()).float())
+    assert list(inspect.signature(model[1].forward).parameters) == ["x"]
+    assert vars(amp_kit.revert(model)[1]).keys() == vars(kind()).keys()
+
+
+@pytest.mark.parametrize("library", [pickle, cloudpickle], ids=["pickle", "cloudpickle"])
+@pytest.mark.parametrize("mode", ["naive", "torch"])
+def test_pickled_copy_is_converted_in_every_part_and_reverts(mode, library):
+    original, _, _ = converted(Autoencoder(), mode=mode)
+    x = torch.randn(3, 4)
+    expected = original(x), original.encoder.forward(x)
+    model = library.loads(library.dumps(original))
+    for p in original.parameters():
+        p.data.zero_()
+    assert_identical((model(x), model.encoder.forward(x)), expected)
+    for module, plain in zip(amp_kit.revert(model).modules(), Autoencoder().modules(), strict=True):
+        assert vars(module).keys() == vars(plain).keys()
+
+
+def test_library_may_wrap_the_forwards_function_and_bind_it_anew():
+    model, _, _ = converted(Autoencoder())
+    x, function = torch.randn(3, 4), model.forward.__func__
+    expected = model(x)
+    wrapper = functools.wraps(function)(lambda *args: function(*args))
+    model.forward = types.MethodType(wrapper, model)
+    assert_identical(model(x), expected)
+    assert amp_kit.revert(model).forward.__func__ is wrapper

@@ -110,7 +110,9 @@ def test_scripting_is_refused_until_the_model_is_reverted(mode):
     assert torch.export.export(model, (x,)).module()(x).equal(expected)
 
 
-@pytest.mark.parametrize(("first", "second"), [("naive", "torch"), ("torch", "O2"), ("O3", "naive")])
+@pytest.mark.parametrize(
+    ("first", "second"), [("naive", "torch"), ("torch", "O2"), ("O3", "naive")]
+)
 def test_reverted_model_converts_as_a_new_one(first, second):
     model, fresh = network(), network()
     train(*converted(model, mode=first, dtype="bf16")[:2])
