@@ -58,6 +58,7 @@ def test_the_other_races_fill_their_tables(races):
         (races.operations(CPU, 1, SHAPES), 6),
         (races.many(CPU, 1, [(4,)] * 3), 2),
         (races.large(CPU, 1, [(500, 500)]), 2),
+        (races.forward(CPU, 1, layers=1), 9),
         (races.growth(CPU, 1, steps=10), 3),
     ):
         assert [len(row) for row in result.rows] == [len(result.header)] * rows

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from amp_kit import _torch
@@ -67,7 +68,7 @@ class Sum:
             self._total, self._agreed = None, False
             return
         # A tensor's hook also runs in autograd.grad, and before the user's. A node's does not.
-        node = _torch.running_node() or torch.autograd.graph.get_gradient_edge(self._param).node
+        node: Any = _torch.running_node() or get_gradient_edge(self._param).node
         if id(self) not in (notes := node.metadata):
             notes[id(self)] = True
             node.register_prehook(self._add_weakly)

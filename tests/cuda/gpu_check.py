@@ -50,9 +50,14 @@ def stages(device):
     native = (("AMP_KIT_BACKEND", "native"),) if on_gpu else ()
     yield Stage("kernels and whole steps", workout, 90, env=native)
 
-    benchmark = [python, ROOT / "benchmarks" / "gpu.py", "--device", device]
-    benchmark += [] if on_gpu else ["--tiny"]
+    sizes = ["--device", device, *([] if on_gpu else ["--tiny"])]
+    benchmark = [python, ROOT / "benchmarks" / "gpu.py", *sizes]
     yield Stage("benchmark", benchmark, 120, lacking("rich"), native)
+
+    race = [python, ROOT / "benchmarks" / "whole_steps.py", *sizes]
+    yield Stage(
+        "race of whole steps", race, 180, lacking("rich") or lacking("transformers"), native
+    )
 
     host = [python, ROOT / "benchmarks" / "peers.py", "--device", device, "--only", "host"]
     host += ["--no-install", "--no-write", "--rounds", "5" if on_gpu else "1"]

@@ -1,5 +1,6 @@
 """The parts of `make gpu-check` that a machine without a GPU can run."""
 
+import importlib
 import runpy
 import sys
 
@@ -46,3 +47,22 @@ def test_the_benchmark_runs_and_judges_no_target_on_a_cpu(capsys, monkeypatch):
     benchmark["report"](torch.device("cpu"), benchmark["TINY"], 1)
     out = capsys.readouterr().out
     assert "amp_kit" in out and "torch fused" in out and "host ms" in out and "target" not in out
+
+
+@pytest.fixture
+def whole_steps(monkeypatch):
+    monkeypatch.syspath_prepend(gpu_check.ROOT / "benchmarks")
+    return importlib.import_module("whole_steps")
+
+
+def test_the_race_of_whole_steps_runs_each_model(whole_steps, capsys):
+    whole_steps.report(torch.device("cpu"), whole_steps.CASES, 1, tiny=True)
+    out = capsys.readouterr().out
+    assert out.count("x the speed of autocast.") == out.count("host ms") == 6
+    assert "target" not in out
+
+
+def test_the_race_of_whole_steps_stops_at_a_wrong_loss(whole_steps, monkeypatch):
+    monkeypatch.setitem(whole_steps.CONTENDERS, "cheat", lambda *_: lambda: torch.zeros(()))
+    with pytest.raises(SystemExit, match="cheat computes another loss"):
+        whole_steps.measure(whole_steps.Case(whole_steps.gpt2, 1), torch.device("cpu"), 1, True)

@@ -17,21 +17,32 @@ from layout_rig import (
 )
 from torch.nn.functional import mse_loss
 
+import amp_kit
+
 FP16 = MODES["naive-fp16"]
 INTERLEAVED = Layout(stages=2, schedule="Interleaved1F1B", chunks=2, depth=4)
+V = Layout(stages=2, schedule="ZBVZeroBubble", chunks=2, depth=4)
 
 
-def _output_dtypes(layout):
+def _output_dtypes(layout, converts_again=False):
     job, dtypes = Job(layout, FP16), {}
+    if converts_again:  # with the stages already built
+        optimizer = torch.optim.SGD(job.params)
+        models = amp_kit.revert(job.models)
+        job.opt = amp_kit.convert(models, optimizer, groups=job.groups, **FP16.options)[1]
     for index, chunk in zip(job.indices, job.chunks, strict=True):
         chunk.register_forward_hook(lambda _, x, out, i=index: dtypes.update({i: out.dtype}))
     job.step(0)
     return dtypes
 
 
-@pytest.mark.parametrize("layout", [Layout(stages=2), INTERLEAVED], ids=["gpipe", "interleaved"])
-def test_only_the_last_stages_output_is_fp32(layout):
-    first, second = ranks.run(2, _output_dtypes, layout)
+@pytest.mark.parametrize(
+    ("layout", "stages_first"),
+    [(Layout(stages=2), False), (INTERLEAVED, False), (V, False), (V, True)],
+    ids=["gpipe", "interleaved", "v", "v, stages built first"],
+)
+def test_only_the_last_stages_output_is_fp32(layout, stages_first):
+    first, second = ranks.run(2, _output_dtypes, layout, stages_first)
     *inner, last = [dtype for _, dtype in sorted((first | second).items())]
     assert inner == [torch.float16] * (2 * layout.chunks - 1)
     assert last == torch.float32

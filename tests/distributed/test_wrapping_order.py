@@ -54,6 +54,15 @@ class Script:
     def convert_inner(self):
         _, self.opt, _ = amp_kit.convert(self.net, self.opt, **self.options)
 
+    def with_sums(self):
+        self.options["fp32_grads"] = True
+
+    def revert(self):
+        amp_kit.revert(self.model)
+
+    def revert_inner(self):
+        amp_kit.revert(self.net)
+
     def rewrap(self):
         self.optimizer()
         self.opt = amp_kit.AMPOptimizer(self.opt, loss_scale=1024, max_grad_norm=LIMIT)
@@ -144,6 +153,12 @@ def _follow(order, mode):
         ("fsdp trial optimizer convert", "torch"),
         ("optimizer convert fsdp rewrap", "naive"),
         ("tp trial optimizer convert", "naive"),
+        ("optimizer convert ddp trial revert trial rewrap", "naive"),
+        ("with_sums optimizer convert ddp trial revert_inner trial rewrap", "naive"),
+        ("with_sums ddp optimizer convert trial revert optimizer convert", "naive"),
+        ("fsdp optimizer convert revert rewrap", "naive"),
+        ("fsdp optimizer convert trial revert rewrap", "torch"),
+        ("tp optimizer convert trial revert rewrap", "naive"),
     ],
 )
 def test_works(order, mode):
@@ -174,6 +189,8 @@ NO_FSDP1 = "Use torch.distributed.fsdp.fully_shard, then build the optimizer, th
         ("fsdp trial optimizer convert", "naive", "convert, and only then the first forward"),
         ("ddp comm_hook optimizer convert", "naive", "Call convert first, then wrap"),
         ("ddp comm_hook optimizer convert_inner", "naive", "Call convert first, then wrap"),
+        ("fsdp optimizer convert trial revert", "naive", "gather=True) into a new model"),
+        ("optimizer convert ddp comm_hook revert", "naive", "Delete the wrapper"),
         ("ddp zero convert", "naive", 'Use mode="torch", or shard with fully_shard'),
         ("fsdp1 optimizer convert", "torch", NO_FSDP1),
         ("optimizer convert fsdp1", "naive", NO_FSDP1),
