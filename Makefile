@@ -4,7 +4,7 @@ BIN := .venv/bin
 KERNELS := $(shell find kernels -type f)
 NATIVE := $(filter-out %.cmake,$(KERNELS)) $(shell find tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: install test wheel check-wheel check-install check-neon check-sanitizers check-clang \
+.PHONY: install test wheel check-wheel check-install check-models check-neon check-sanitizers check-clang \
 	check-cuda gpu-check lint format bench peers examples pretrained
 
 install: .venv/installed
@@ -37,6 +37,16 @@ check-wheel: wheel .venv/requirements
 
 check-install: .venv/requirements
 	$(BIN)/python tests/install/check_install.py $(ARGS)
+
+# It has an environment of its own, which is several GB, and needs no kernels.
+build/models/installed: requirements-models.txt
+	$(PYTHON) -m venv build/models
+	build/models/bin/pip install --quiet --no-compile -r requirements-models.txt
+	touch $@
+
+check-models: build/models/installed
+	AMP_KIT_BACKEND=reference OMP_NUM_THREADS=1 build/models/bin/python -m pytest -q \
+		--numprocesses 2 tests/zoo $(ARGS)
 
 # The checks below build in build/ and leave the installed extension alone.
 CMAKE := PATH="$(abspath $(BIN)):$$PATH" cmake

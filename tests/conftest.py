@@ -11,6 +11,8 @@ from hypothesis import HealthCheck, settings
 # tests/cuda cannot be a package, since it would hide NVIDIA's `cuda`.
 sys.path.append(str(Path(__file__).with_name("cuda")))
 
+collect_ignore = ["zoo"]  # unless it is named, as `make check-models` does
+
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 DEVICES_WITH_KERNELS = ["cpu", *([] if torch.version.hip else ["cuda"])]
 

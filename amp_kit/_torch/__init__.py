@@ -180,6 +180,11 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else inner
 
 
+def own_buffers(module: torch.nn.Module) -> list[Tensor]:
+    """`module.buffers(recurse=False)`, in a tenth of the time."""
+    return [buffer for buffer in module._buffers.values() if buffer is not None]
+
+
 def can_hook_saved_tensors() -> bool:
     """Not inside a torch.func transform, and there is no need without a graph."""
     autograd: Any = torch._C._autograd

@@ -31,7 +31,7 @@ class StatisticsGuard:
 
     def buffers(self) -> list[Tensor]:
         # Through .data, since a graph that saved these must not take a repair for a change.
-        return [b.data for norm in self.norms for b in norm.buffers(recurse=False)]
+        return [b.data for norm in self.norms for b in _torch.own_buffers(norm)]
 
     def before_forward(self, training: bool) -> None:
         if training or self.dirty:
@@ -43,8 +43,9 @@ class StatisticsGuard:
         """If a statistic is inf or NaN, all go back to what the previous call left."""
         alike: dict[tuple[torch.device, bool], list[Tensor]] = {}
         for buffer in self.buffers():
-            alike.setdefault((buffer.device, buffer.is_floating_point()), []).append(buffer)
-        flat = {key: torch.cat([b.reshape(-1) for b in group]) for key, group in alike.items()}
+            row = buffer if buffer.dim() == 1 else buffer.view(-1)
+            alike.setdefault((buffer.device, buffer.is_floating_point()), []).append(row)
+        flat = {key: torch.cat(rows) for key, rows in alike.items()}
         good = None
         for key, values in flat.items():
             if key[1]:
@@ -56,5 +57,5 @@ class StatisticsGuard:
                 self._last_good[key] = values
                 continue
             saved.copy_(torch.where(good.to(values.device), values, saved))
-            targets = [b.view(-1) for b in alike[key]]
-            _torch.foreach_copy_(targets, saved.split([b.numel() for b in targets]))
+            rows = alike[key]
+            _torch.foreach_copy_(rows, saved.split_with_sizes([row.numel() for row in rows]))
