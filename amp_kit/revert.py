@@ -43,7 +43,7 @@ def revert(model: _Models) -> _Models:
 
 @torch.inference_mode(False)
 def undo(models: list[nn.Module], plan: Plan) -> None:
-    """The marks go last, so that a call that was interrupted can be made again."""
+    """A model's own marks go last, so that a call that was interrupted can be made again."""
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
     tensors = dict.fromkeys([*plan, *(p for model in models for p in model.parameters())])
     conversions = {slot.conversion for slot in map(slot_of, tensors) if slot is not None}

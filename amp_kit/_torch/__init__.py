@@ -14,9 +14,12 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _pytree
 
+from amp_kit._torch.dispatcher import never_compiled
+
 # Batch, synchronized batch and instance norm: the layers that can keep running statistics.
 NormWithStatistics = _NormBase
 
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
@@ -178,6 +181,14 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside what `torch.compile` returned, or else `module` itself."""
     inner = module._modules.get("_orig_mod")
     return module if inner is None else inner
+
+
+@never_compiled
+def module_being_called(default: torch.nn.Module) -> Any:
+    """From inside what stands in for `CALL`, which torch looks up on the instance."""
+    frame = sys._getframe(2)
+    is_torchs = frame.f_code is torch.nn.Module._wrapped_call_impl.__code__
+    return frame.f_locals["self"] if is_torchs else default
 
 
 def own_buffers(module: torch.nn.Module) -> list[Tensor]:

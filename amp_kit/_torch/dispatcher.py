@@ -1,15 +1,19 @@
 """torch's dispatcher, as far as it takes to run Python kernels on a key of our own."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
+from amp_kit._torch.patches import after_init
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-# It lies above autograd, and no build of torch for a CPU or a GPU has kernels on it.
+# It lies above autograd, and no build of torch for a CPU or a GPU has kernels on it. A GPU's
+# autocast runs before it, and the CPU's after it.
 SPARE_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
+ON, OFF = (True, False), (False, True)
 exclude_key = torch._C._dispatch_tls_set_dispatch_key_excluded
 is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 is_in_transform = torch._C._are_functorch_transforms_active
@@ -31,14 +35,14 @@ def claim_spare_key() -> None:
         operator.fallthrough(SPARE_KEY)
 
 
-def spare_key_is_on() -> bool:
-    return not is_excluded(SPARE_KEY)
+def spare_key_state() -> tuple[bool, bool]:
+    """Whether this thread includes the key, and whether it excludes it, as it does in a kernel."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(SPARE_KEY), is_excluded(SPARE_KEY)
 
 
-def switch_spare_key(on: bool) -> None:
-    """For this thread."""
-    torch._C._dispatch_tls_set_dispatch_key_included(SPARE_KEY, on)
-    exclude_key(SPARE_KEY, not on)
+def set_spare_key(state: tuple[bool, bool]) -> None:
+    torch._C._dispatch_tls_set_dispatch_key_included(SPARE_KEY, state[0])
+    exclude_key(SPARE_KEY, state[1])
 
 
 def register_on_spare_key(name: str, kernel: Callable[..., Any]) -> None:
@@ -46,10 +50,19 @@ def register_on_spare_key(name: str, kernel: Callable[..., Any]) -> None:
     _library(namespace).impl(rest, kernel, SPARE_KEY.name)
 
 
-def operator_names() -> set[str]:
-    """As in "aten::add.Tensor"."""
-    names = torch._C._dispatch_get_all_op_names()
-    return {name for name in names if not name.startswith(_OWN_NAMESPACES)}
+def for_each_operator(callback: Callable[[str], None]) -> None:
+    """With names like "aten::add.Tensor". One that is defined later comes when it is first used."""
+
+    def offer(names: Iterable[str]) -> None:
+        for name in names:
+            if not name.startswith(_OWN_NAMESPACES):
+                callback(name)
+
+    def offer_overloads(family: Any) -> None:
+        offer(f"{family._qualified_op_name}.{x}".removesuffix(".") for x in family._overload_names)
+
+    offer(sorted(torch._C._dispatch_get_all_op_names()))
+    after_init(torch._ops.OpOverloadPacket, offer_overloads)
 
 
 def tensor_arguments(name: str) -> dict[str, int]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.containers import map_tensors
 
@@ -23,6 +24,11 @@ CASTABLE = (*HALF_DTYPES, torch.float32)  # float64 is deliberate, and is left a
 _FP16_MAX = torch.finfo(torch.float16).max
 _ABOUT_DTYPES = re.compile(r"dtype|scalar type|same type|Half|BFloat16")
 _WRITES_FIRST_OPERAND = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv)__")
+
+
+def is_recorded() -> bool:
+    """Whether a graph is being made, which must then hold for other sizes too."""
+    return torch.compiler.is_compiling() or _torch.is_jit_tracing()
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:

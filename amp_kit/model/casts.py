@@ -67,6 +67,14 @@ class Casts(Stored, kind="casts"):
             warnings.warn(_LOST_WRITE, stacklevel=3)
         return result
 
+    def run_unrounded(self, owner: Any, function: Function, args: Any, kwargs: Keywords) -> Any:
+        """For code that may only be a wrapper, which prepares the inputs of the real forward."""
+        if self.inputs == torch.float32:
+            return self.run(owner, function, args, kwargs)
+        if self.guard is not None and not torch.compiler.is_compiling():
+            self.guard.before_forward(owner.training)
+        return self._compute(owner, function, args, kwargs)
+
     def _compute(self, owner: Any, function: Function, args: Any, kwargs: Keywords) -> Any:
         autocast, outputs, operands = self.autocast, self.outputs, self.operands
         if autocast is None and self._starts_autocast(owner, args, kwargs):

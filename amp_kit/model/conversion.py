@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
-from amp_kit.model import dispatch, forward
+from amp_kit.model import forward
 from amp_kit.model.casts import CASTS, Casts, is_island
 from amp_kit.model.forward import ConvertedFunction
 from amp_kit.model.hardware import widens
@@ -119,7 +119,6 @@ def _operands(models: list[nn.Module], policy: Policy, half: torch.dtype) -> Ope
         return None
     if any(widens(device, half) for device in {p.device for p in weights}):
         _log.info("This CPU has no %s arithmetic, so products are computed in fp32.", half)
-    dispatch.watch_new_operators()
     return Operands(half, policy.outputs) if policy.autocast else Operands()
 
 

@@ -20,7 +20,7 @@ _INDICES = ("index", "indices", "mask", "repeats")
 # Their Python functions take what the operators take, in half the time.
 _COMMON = """linear matmul mm bmm addmm baddbmm conv2d scaled_dot_product_attention layer_norm
     rms_norm group_norm batch_norm embedding"""
-_seen: set[str] = set()
+_watched: set[str] = set()
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def is_usable() -> bool:
     """Whether the key works in this torch. If not, the function mode serves eager code too."""
     try:
         dispatcher.claim_spare_key()
-        _watch_operators()
+        dispatcher.for_each_operator(_watch)
         if _passes_probe():
             return True
         reason = "its kernels had no effect"
@@ -38,41 +38,46 @@ def is_usable() -> bool:
     return False
 
 
-def watch_new_operators() -> None:
-    """Of libraries that were imported since the last call."""
-    if is_usable():
-        _watch_operators()
-
-
-def _watch_operators() -> None:
-    for name in sorted(dispatcher.operator_names() - _seen):
-        _seen.add(name)
-        tensors = dispatcher.tensor_arguments(name)
-        count = sum(many for argument, many in tensors.items() if argument not in _INDICES)
-        if count and (rule := operations.rule_of_operator(name.partition(".")[0], count)):
-            dispatcher.register_on_spare_key(name, _kernel(rule, _function_of(name)))
+def _watch(name: str) -> None:
+    if name in _watched:
+        return
+    tensors = dispatcher.tensor_arguments(name)
+    count = sum(many for argument, many in tensors.items() if argument not in _INDICES)
+    if count and (rule := operations.rule_of_operator(name.partition(".")[0], count)):
+        _watched.add(name)
+        dispatcher.register_on_spare_key(name, _kernel(rule, _function_of(name)))
 
 
 def _function_of(name: str) -> Function:
-    short_name = name.removeprefix("aten::")
-    is_common = short_name in _COMMON.split()
-    func: Function = dispatcher.binding(short_name) if is_common else dispatcher.operator_of(name)
-    return func
+    namespace, _, short_name = name.partition("::")
+    if namespace == "aten":
+        is_common = short_name in _COMMON.split()
+        func: Function = (
+            dispatcher.binding(short_name) if is_common else dispatcher.operator_of(name)
+        )
+        return func
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return dispatcher.operator_of(name)(*args, **kwargs)  # a library may define it anew
+
+    return call
 
 
 def _kernel(rule: CastingRule, func: Function) -> Function:
     exclude, key = dispatcher.exclude_key, dispatcher.SPARE_KEY
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        exclude(key, True)  # or the operator's own parts would come back here
+        operands = thread.operands
         try:
-            operands = thread.operands
+            exclude(key, True)  # or the operator's own parts would come back here
+            thread.operands = None  # a module that it calls must turn the rules on again
             # Autograd's threads inherit the key, if a forward starts a backward pass. And each
             # level of a torch.func transform comes here again, so the lowest one widens.
             if operands is None or not operands.widened or dispatcher.is_in_transform():
                 return rule(func, args, kwargs)
             return operands.apply(rule, func, args, kwargs)
         finally:
+            thread.operands = operands
             exclude(key, False)
 
     return dispatcher.never_compiled(kernel, nor_its_callees=True)
@@ -82,8 +87,8 @@ def _passes_probe() -> bool:
     wide = torch.ones(1, 1, dtype=torch.float32, device="cpu")
     narrow = wide.bfloat16()
     try:
-        dispatcher.switch_spare_key(True)
+        dispatcher.set_spare_key(dispatcher.ON)
         with torch.autocast("cpu", enabled=False):
             return bool((wide @ narrow).neg().dtype == torch.bfloat16)
     finally:
-        dispatcher.switch_spare_key(False)
+        dispatcher.set_spare_key(dispatcher.OFF)

@@ -35,7 +35,8 @@ def entry_for(kind: type[nn.Module]) -> Function:
             shared = _enter_layer
         entry = FunctionType(shared.__code__.replace(co_name="forward"), globals(), "forward")
         # Trainers read the signature.
-        _entries[kind] = functools.wraps(kind.forward, ("__doc__", "__annotations__"), ())(entry)
+        shown = ("__doc__", "__annotations__", "__qualname__")
+        _entries[kind] = functools.wraps(kind.forward, shown, ())(entry)
     return _entries[kind]
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from types import MethodType
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 from typing_extensions import Self
 
@@ -145,10 +146,12 @@ class ConvertedFunction(Forward, kind="function"):
 
 
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():
+        module = _torch.module_being_called(module)  # a shallow copy shares this function
     call, casts = getattr(type(module), _torch.CALL), getattr(module, CASTS, None)
     if casts is None or _is_ours(module.forward):
         return call(module, *args, **kwargs)
-    return casts.run(module, functools.partial(call, module), args, kwargs)
+    return casts.run_unrounded(module, functools.partial(call, module), args, kwargs)
 
 
 class Call(_Bound, kind="call"):

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from amp_kit import _torch
+from amp_kit._torch import dispatcher
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.casting import (
     Function,
@@ -20,6 +21,7 @@ from amp_kit.model.casting import (
     cast_operands,
     floats_in,
     in_fp32,
+    is_recorded,
     promote,
     write,
 )
@@ -71,7 +73,15 @@ def index_select(func: Function, args: Any, kwargs: Keywords) -> Any:
 def gather(func: Function, args: Any, kwargs: Keywords) -> Any:
     if _indices_along_dim(args, kwargs) <= _FEW or kwargs.get("sparse_grad"):
         return func(*args, **kwargs)
-    return look_up(func, args, kwargs)
+    return look_up(func, args, kwargs) if len(args) < 3 else _along(func, args, kwargs, *args[1:3])
+
+
+def take_along_dim(func: Function, args: Any, kwargs: Keywords) -> Any:
+    if len(args) < 3 or args[2] is None:
+        return look_up(func, args, kwargs)
+    if _count(args[1], args[2]) <= _FEW:
+        return func(*args, **kwargs)
+    return _along(func, args, kwargs, args[2], args[1])
 
 
 def look_up(func: Function, args: Any, kwargs: Keywords) -> Any:
@@ -91,8 +101,22 @@ def _rows(func: Function, args: Any, kwargs: Keywords, dim: int, index: Tensor) 
     # All uses of a row read one of its copies. So the other copies' gradients are exact zeros.
     rows, dim = func(*args, **kwargs), dim % source.dim()
     chosen = _one_place_for_each(index.flatten(), source.shape[dim])
-    wide = rows.flatten(dim, dim + index.dim() - 1).float().index_select(dim, chosen)
-    return wide.view(rows.shape).to(rows.dtype)
+    wide = rows.flatten(dim, dim + index.dim() - 1).transpose(0, dim).float()
+    # Of all look-ups, only this one's backward pass is deterministic on every device.
+    picked = torch.embedding(wide.reshape(len(chosen), -1), chosen).to(rows.dtype)
+    return picked.view(wide.shape).transpose(0, dim).contiguous().view(rows.shape)
+
+
+def _along(func: Function, args: Any, kwargs: Keywords, dim: int, index: Tensor) -> Any:
+    """As `_rows`. Autograd would keep the whole source's fp32 copy, which may be all the logits."""
+    source = args[0]
+    if not _has_half_gradient(source) or not _touches_a_small_part(source, dim, index, along=True):
+        return look_up(func, args, kwargs)
+    values = func(*args, **kwargs)
+    keys = index.expand(values.shape).transpose(dim, -1).contiguous()
+    ordered, places = keys.sort()
+    chosen = places.gather(-1, torch.searchsorted(ordered, keys)).transpose(dim, -1)
+    return values.float().gather(dim, chosen).to(values.dtype)
 
 
 def index_add(func: Function, args: Any, kwargs: Keywords) -> Any:
@@ -140,13 +164,15 @@ def _argument(args: Any, kwargs: Keywords, position: int, name: str) -> Any:
 
 
 def _has_half_gradient(source: Tensor) -> bool:
-    return source.dtype in HALF_DTYPES and source.requires_grad and torch.is_grad_enabled()
+    has_gradient = source.requires_grad and torch.is_grad_enabled()
+    # torch.jit.trace insists on the same graph with and without gradients.
+    return has_gradient and source.dtype in HALF_DTYPES and not _torch.is_jit_tracing()
 
 
 def _indices(value: Any) -> Any:
     """At most how many places the indices in `value` name."""
     if isinstance(value, Tensor):
-        return value.numel() if value.dtype in _INDEX_DTYPES else 1
+        return _count(value) if value.dtype in _INDEX_DTYPES else 1
     if isinstance(value, list) and value and isinstance(value[0], int):
         return len(value)
     if isinstance(value, dict):
@@ -156,17 +182,29 @@ def _indices(value: Any) -> Any:
 
 def _indices_along_dim(args: Any, kwargs: Keywords) -> Any:
     dim, index = _argument(args, kwargs, 1, "dim"), _argument(args, kwargs, 2, "index")
-    return index.shape[dim] if index.dim() else 1
+    return _count(index, dim)
 
 
-def _touches_a_small_part(source: Tensor, dim: int, index: Tensor) -> bool:
-    if torch.compiler.is_compiling() or index.dtype not in _INDEX_DTYPES:
-        return False  # the compiler fuses the casts away
+def _count(index: Tensor, dim: int | None = None) -> int:
+    """In a graph it is taken to be large, since a look at a size would fix that size."""
+    if not index.dim():
+        return 1
+    if is_recorded():
+        return _FEW + 1
+    count = index.numel() if dim is None else index.shape[dim]
+    return count if isinstance(count, int) else _FEW + 1
+
+
+def _touches_a_small_part(source: Tensor, dim: int, index: Tensor, *, along: bool = False) -> bool:
+    if is_recorded() or dispatcher.is_in_transform():
+        return False  # the compiler fuses the casts away, and vmap cannot follow the short cut
     for x in (source, index):
         if type(x) not in _torch.PLAIN_TYPES or x.is_nested or x.layout != torch.strided:
             return False
+    if index.dtype not in _INDEX_DTYPES or index.device != source.device or not source.numel():
+        return False
     rows = source.shape[dim] if source.dim() else 1
-    return index.device == source.device and _FEW < index.numel() < rows / _FAR_LARGER
+    return _FEW < _count(index, dim if along else None) < rows / _FAR_LARGER
 
 
 def _one_place_for_each(index: Tensor, rows: int) -> Tensor:

@@ -40,7 +40,8 @@ _NAMES: dict[CastingRule, str] = {
     lookups.index: "index",
     lookups.index_select: "index_select",
     lookups.gather: "gather",
-    lookups.look_up: "__getitem__ take take_along_dim",
+    lookups.take_along_dim: "take_along_dim",
+    lookups.look_up: "__getitem__ take",
     lookups.index_add: "index_add index_add_",
     lookups.scatter_add: "scatter_add scatter_add_ scatter_reduce scatter_reduce_",
     lookups.put: "index_put index_put_ put put_",
@@ -74,12 +75,15 @@ _TOLERANT = """add sub subtract rsub mul multiply div divide true_divide floor_d
 # An operator with one operand needs Python only if some device lacks its half kernel.
 _MAY_LACK_HALF = """angle avg_pool3d cholesky_inverse geqrf histc histogram histogramdd lu_unpack
     nanquantile nuclear_norm pdist pinverse trace _lu_with_info _sample_dirichlet _standard_gamma"""
+# Or if it is often given a number that fp16 cannot hold, such as -1e9.
+_TAKE_A_BOUND = """clamp clip clamp_min clamp_max hardtanh threshold full_like new_full fill
+    index_fill constant_pad_nd"""
 _FAMILIES_THAT_MAY_LACK_HALF = ("linalg_", "fft_", "special_", "_upsample_")
 # Other private operators are only the parts of public ones.
 _PRIVATE_BUT_CALLED = """_grouped_mm _weight_norm _sparse_mm _sparse_addmm _softmax_backward_data
-    _scaled_dot_product_attention_math"""
+    _scaled_dot_product_attention_math _sparse_softmax _sparse_log_softmax"""
 _LEFT_ALONE = {name + ending for name in _TOLERANT.split() for ending in ("", "_")}
-_ATTEMPTED = {*_MAY_LACK_HALF.split(), *_PRIVATE_BUT_CALLED.split()}
+_ATTEMPTED = {*_MAY_LACK_HALF.split(), *_TAKE_A_BOUND.split(), *_PRIVATE_BUT_CALLED.split()}
 
 
 def rule_of_operator(qualified_name: str, tensors: int) -> CastingRule | None:

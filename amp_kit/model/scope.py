@@ -28,17 +28,17 @@ def current_operands() -> Operands | None:
 @contextlib.contextmanager
 def eagerly(operands: Operands) -> Iterator[None]:
     has_key, outer = dispatch.is_usable(), thread.operands
-    was_on = has_key and dispatcher.spare_key_is_on()
+    earlier = dispatcher.spare_key_state() if has_key else dispatcher.OFF
     try:
         thread.operands = operands
         if has_key:
-            dispatcher.switch_spare_key(True)
+            dispatcher.set_spare_key(dispatcher.ON)
         with contextlib.nullcontext() if has_key else operands:
             yield
     finally:
         thread.operands = outer
         if has_key:
-            dispatcher.switch_spare_key(was_on)
+            dispatcher.set_spare_key(earlier)
 
 
 def run(operands: Operands, function: Function, /, *args: Any, **kwargs: Any) -> Any:

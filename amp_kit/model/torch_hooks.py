@@ -15,6 +15,7 @@ from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import dispatch, operations, scope
 from amp_kit.model.casting import Function
 from amp_kit.model.containers import tensors_in
+from amp_kit.model.operands import thread
 from amp_kit.parallel.wrappers import subclasses_of
 
 _OPERANDS = "_amp_kit_operands"
@@ -31,16 +32,22 @@ def install() -> None:
 
 
 def _is_in_eager_forward() -> bool:
-    return not torch.compiler.is_compiling() and dispatcher.spare_key_is_on()
+    """Also while a backend traces a compiled function that such a forward has called."""
+    return (
+        not torch.compiler.is_dynamo_compiling() and dispatcher.spare_key_state() == dispatcher.ON
+    )
 
 
 def _apply_rule(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    dispatcher.exclude_key(dispatcher.SPARE_KEY, True)
+    operands = thread.operands
     try:
+        dispatcher.exclude_key(dispatcher.SPARE_KEY, True)
+        thread.operands = None  # as in a kernel
         if kwargs.get("out") is not None:
             return func(*args, **kwargs)
         return operations.FUNCTIONS[func](func, args, kwargs)
     finally:
+        thread.operands = operands
         dispatcher.exclude_key(dispatcher.SPARE_KEY, False)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from amp_kit import _torch
-from amp_kit.model.casting import Function, Keywords, cast_operands, map_operands
+from amp_kit.model.casting import Function, Keywords, cast_operands, is_recorded, map_operands
 
 
 def widened_product(half: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
@@ -15,7 +15,7 @@ def widened_product(half: torch.dtype, func: Function, args: Any, kwargs: Keywor
     if torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):
             return widened_product(half, func, args, kwargs)
-    if torch.compiler.is_compiling() or not _torch.can_hook_saved_tensors():
+    if is_recorded() or not _torch.can_hook_saved_tensors():
         args, kwargs = cast_operands((args, kwargs), torch.float32)
         return cast_operands(func(*args, **kwargs), half)
     saver = _HalfSaver()
@@ -30,7 +30,8 @@ def widened_product(half: torch.dtype, func: Function, args: Any, kwargs: Keywor
 class _Saved(NamedTuple):
     packed: Any
     version: int
-    view: tuple[Any, ...] | None  # how the tensor lay in the fp32 copy of the packed one
+    strides: tuple[int, ...]  # of the packed operand's fp32 copy
+    view: tuple[Any, ...] | None  # how the tensor lay in that copy
 
 
 class _HalfSaver:
@@ -48,11 +49,13 @@ class _HalfSaver:
         return wide
 
     def pack(self, tensor: Tensor) -> _Saved:
-        view, operand = None, self.operands.get(_torch.base_of(tensor))
-        if operand is not None:
-            tensor, view = operand, (tensor.shape, tensor.stride(), tensor.storage_offset())
+        base, view = _torch.base_of(tensor), None
+        strides: tuple[int, ...] = ()
+        if (operand := self.operands.get(base)) is not None:
+            view = tensor.shape, tensor.stride(), tensor.storage_offset()
+            tensor, strides = operand, base.stride()
         packed = self._outer[0](tensor) if self._outer else tensor.detach()
-        return _Saved(packed, _torch.version(tensor), view)
+        return _Saved(packed, _torch.version(tensor), strides, view)
 
     def unpack(self, saved: _Saved) -> Tensor:
         tensor: Tensor = self._outer[1](saved.packed) if self._outer else saved.packed
@@ -63,4 +66,8 @@ class _HalfSaver:
                 f"inplace operation: a product's operand of shape {tuple(tensor.shape)}. Run the "
                 "backward pass before the optimizer's step, or write to a clone."
             )
-        return tensor if saved.view is None else tensor.float().as_strided(*saved.view)
+        if saved.view is None:
+            return tensor
+        # An outer hook may give the operand back in another layout.
+        wide = tensor.new_empty_strided(tensor.shape, saved.strides, dtype=torch.float32)
+        return wide.copy_(tensor).as_strided(*saved.view)

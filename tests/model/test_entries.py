@@ -293,3 +293,19 @@ def test_library_may_wrap_the_forwards_function_and_bind_it_anew():
     model.forward = types.MethodType(wrapper, model)
     assert_identical(model(x), expected)
     assert amp_kit.revert(model).forward.__func__ is wrapper
+
+
+def test_wrapper_that_is_put_around_the_forward_gets_unrounded_inputs():
+    model, _, _ = converted(Autoencoder())
+    x, inner = 1000 + torch.randn(3, 4), model.forward
+    expected = model(x - 1000)
+    model.forward = lambda x: inner(x - 1000)
+    assert_identical(model(x), expected)
+
+
+def test_shallow_copy_runs_its_own_forward():
+    model, _, _ = converted(Autoencoder())
+    other, x = copy.copy(model), torch.randn(3, 4)
+    other.forward = lambda x: other.encoder(x)
+    assert_identical(other(x), model.encoder(x).float())
+    assert_near(model(x), Autoencoder()(x), torch.bfloat16)

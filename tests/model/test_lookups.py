@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from model_helpers import assert_identical, assert_near, converted
 from torch import nn
 
+from amp_kit.bench.memory import measure_peak
+
 USES = 4096
 
 
@@ -116,3 +118,67 @@ def test_sparse_gradient_stays_sparse_and_max_norm_reaches_the_weight():
     sum(each(torch.ones(20).long()).sum() for each in model).backward()
     assert model[0].weight.grad.is_sparse
     assert_near(model[1].weight[1].float().norm(), torch.tensor(0.5), torch.bfloat16, roundings=1)
+
+
+def routed(weight, index):
+    (chosen,) = torch.where(index > 0)
+    return F.embedding(index, weight).index_add(0, chosen, weight[chosen])
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace:DeprecationWarning")
+@pytest.mark.parametrize("how", ["compile", "export", "trace"])
+def test_recorded_look_ups_hold_for_any_number_of_indices(how, widening):
+    model = nn.Sequential(Table(200, routed), nn.Linear(2, 2))
+    converted(model)
+    first = torch.arange(16) % 3
+    if how == "compile":
+        torch.compiler.reset()
+        torch._dynamo.mark_dynamic(first, 0, min=2, max=99)
+        recorded = torch.compile(model, fullgraph=True, backend="aot_eager")
+    elif how == "export":
+        sizes = ({0: torch.export.Dim("indices", max=99)},)
+        recorded = torch.export.export(model, (first,), dynamic_shapes=sizes).module()
+    else:
+        recorded = torch.jit.trace(model, first)
+    for index in (first, torch.arange(4) % 3, torch.arange(70) % 3):
+        assert_identical(recorded(index), model(index))
+
+
+@pytest.mark.parametrize("name", ["embedding", "gather", "index_add"])
+def test_gradients_of_each_sample(name):
+    model, _, _ = converted(Table(4000, BODIES[name]))
+    indices = torch.ones(2, 512, dtype=torch.long)
+
+    def loss(weight, index):
+        return torch.func.functional_call(model, {"weight": weight}, index).mean(0).sum()
+
+    grads = torch.vmap(torch.func.grad(loss), (None, 0))(model.weight, indices)
+    assert grads[:, 1].tolist() == [[1 / 8 if name in SUMS else 1] * 2] * 2
+
+
+@pytest.mark.parametrize("name", ["gather", "take_along_dim"])
+def test_gathering_a_small_part_makes_no_copy_of_the_whole(name):
+    model, _, _ = converted(Table(100_000, READS[name]))
+    _, peak = measure_peak(lambda: model(torch.arange(16)), torch.device("cpu"))
+    assert peak < model.weight.nbytes / 10
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 2**31), st.sampled_from([0, 1, -1]), st.sampled_from(["gather", "select"]))
+def test_look_ups_along_any_dimension_have_the_exact_gradient_rounded(seed, dim, name):
+    def body(weight, index):
+        source = weight.view(60, 60, 60)
+        return (
+            source.gather(dim, index) if name == "gather" else source.index_select(dim, index[0, 0])
+        )
+
+    torch.manual_seed(seed)
+    reference, index = Table(60**3 // 2, body), torch.randint(4, (9, 10, 11))
+    model, _, _ = converted(copy.deepcopy(reference))
+    out, expected = model(index), reference(index)
+    slopes = torch.randint(-99, 99, out.shape).float()
+    ((out + expected) * slopes).sum().backward()
+    assert_identical(out, expected)
+    assert out.is_contiguous()
+    assert_identical(model.weight.grad, reference.weight.grad.bfloat16())

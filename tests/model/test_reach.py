@@ -160,13 +160,48 @@ def test_functions_written_in_python_run_in_fp32_as_a_whole():
     assert not zeros.any() and loss == 180000
 
 
-def test_operator_of_another_library_gets_fp32_if_it_rejects_half():
-    with torch.library._scoped_library("amp_kit_tests", "DEF") as library:
-        library.define("dot(Tensor a, Tensor b) -> Tensor")
-        library.impl("dot", torch.dot, "CompositeImplicitAutograd")
-        reference = Custom(lambda m, x: torch.ops.amp_kit_tests.dot(m.linear(x), m.offset))
-        model, x = converted(copy.deepcopy(reference))[0], torch.randn(4)
-        assert_near(model(x), reference(x), torch.bfloat16)
+def test_operator_that_a_library_defines_later_gets_fp32_if_it_rejects_half():
+    def fussy(a, b, factor=1):
+        if a.dtype != torch.float32:
+            raise RuntimeError("not implemented for 'BFloat16'")
+        return a * b * factor
+
+    reference = Custom(lambda m, x: torch.ops.amp_kit_tests.fussy(m.linear(x), m.offset))
+    model, x = converted(copy.deepcopy(reference))[0], torch.randn(4)
+    for more in ("", ", int factor=2"):  # as when a notebook's cell is edited and run again
+        with torch.library._scoped_library("amp_kit_tests", "FRAGMENT") as library:
+            library.define(f"fussy(Tensor a, Tensor b{more}) -> Tensor")
+            library.impl("fussy", fussy, "CompositeImplicitAutograd")
+            assert_near(model(x), reference(x), torch.bfloat16)
+
+
+class Distance(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, a, b):
+        return self.linear(a - b).norm(dim=-1)
+
+
+@pytest.mark.parametrize("keep_fp32", [(), Distance], ids=["half", "island"])
+def test_rules_hold_in_a_module_that_a_loss_calls_and_after_it(keep_fp32):
+    reference = Custom(lambda m, x: (m.loss(x, x * 2, x * 3), F.cosine_similarity(x * 0, x * 0)))
+    reference.loss = nn.TripletMarginWithDistanceLoss(distance_function=Distance(), margin=9)
+    model = converted(copy.deepcopy(reference), dtype="fp16", keep_fp32=keep_fp32)[0]
+    x = torch.randn(3, 4)
+    loss, similarity = model(x)
+    assert_near(loss, reference(x)[0], torch.float16)
+    assert similarity.tolist() == [0, 0, 0]
+
+
+def test_rules_hold_in_a_compiled_function_that_an_eager_forward_calls():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: normalize(x * 0), backend="aot_eager", fullgraph=True)
+    model, x = converted(Custom(lambda m, x: compiled(x)), dtype="fp16")[0], torch.ones(1, 4)
+    assert compiled(x.half()).isnan().all()
+    assert model(x).tolist() == [[0] * 4]
+    assert compiled(x.half()).isnan().all()
 
 
 def test_number_in_place_of_a_tensor_and_higher_order_operators_pass():
@@ -205,3 +240,12 @@ def test_widened_backward_refuses_a_weight_that_was_changed(monkeypatch):
     opt.step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         opt.backward(loss)
+
+
+def test_widening_under_hooks_that_change_a_saved_tensors_layout(monkeypatch):
+    monkeypatch.setenv("AMP_KIT_WIDEN", "1")
+    reference, x = Custom(lambda m, x: m.linear(x) @ m.linear(x.flip(0)).t()), torch.randn(6, 4)
+    model = converted(copy.deepcopy(reference))[0]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        (model(x).square().sum() + reference(x).square().sum()).backward()
+    assert_near(gradients(model), gradients(reference), torch.bfloat16)
