@@ -1,5 +1,6 @@
 """What a converted module does around its own forward."""
 
+import functools
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -81,7 +82,7 @@ class Casts(Stored, kind="casts"):
             assert operands is not None
             autocast, outputs = operands.autocast, operands.outputs
         if operands is not None:
-            function, args = scope.run, (operands, function, *args)
+            function = functools.partial(scope.run, operands, function)
         if autocast is None:
             result = function(*args, **kwargs)
         else:
