@@ -14,8 +14,6 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _pytree
 
-from amp_kit._torch.dispatcher import never_compiled
-
 # Batch, synchronized batch and instance norm: the layers that can keep running statistics.
 NormWithStatistics = _NormBase
 
@@ -183,7 +181,6 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else inner
 
 
-@never_compiled
 def module_being_called(default: torch.nn.Module) -> Any:
     """From inside what stands in for `CALL`, which torch looks up on the instance."""
     frame = sys._getframe(2)

@@ -1,7 +1,9 @@
 """torch's dispatcher, as far as it takes to run Python kernels on a key of our own."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable
+from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -97,8 +99,24 @@ def binding(name: str) -> Any:
 
 def never_compiled(function: _F, *, nor_its_callees: bool = False) -> _F:
     """torch.compile may still inline it. Unlike `torch.compiler.disable`, this costs no time."""
+    _skip(function.__code__, nor_its_callees)
+    return function
+
+
+def never_compile_any_of(module: ModuleType) -> None:
+    """`never_compiled`, for each function and method that the module defines."""
+    own = [x for x in vars(module).values() if getattr(x, "__module__", None) == module.__name__]
+    methods = [x for kind in own if isinstance(kind, type) for x in vars(kind).values()]
+    for function in map(inspect.unwrap, (*own, *methods)):
+        if inspect.isfunction(function) and function.__code__.co_filename == module.__file__:
+            _skip(function.__code__, nor_its_callees=False)
+
+
+def _skip(code: CodeType, nor_its_callees: bool) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if nor_its_callees else default)
-    frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
+    frames.set_code_exec_strategy(code, strategy)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            _skip(inner, nor_its_callees)

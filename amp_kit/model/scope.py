@@ -15,7 +15,7 @@ from amp_kit.model.operands import Operands, thread
 
 
 def traced_operands() -> Operands | None:
-    """Those of the innermost forward that torch.compile traces, or has traced up to a break."""
+    """Those of the innermost forward that torch.compile traces."""
     modes = [mode for mode in _torch.function_modes() if isinstance(mode, Operands)]
     return modes[-1] if modes else None
 

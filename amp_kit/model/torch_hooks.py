@@ -5,14 +5,16 @@ Each hook is installed once for the process, and does nothing outside a converte
 
 import functools
 import inspect
+import sys
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
+from amp_kit import _torch
 from amp_kit._torch import dispatcher, patches
 from amp_kit.formats import HALF_DTYPES
-from amp_kit.model import dispatch, operations, scope
+from amp_kit.model import casting, casts, containers, dispatch, operations, scope, statistics
 from amp_kit.model.casting import Function
 from amp_kit.model.containers import tensors_in
 from amp_kit.model.operands import thread
@@ -25,6 +27,12 @@ _OPERANDS = "_amp_kit_operands"
 def install() -> None:
     if dispatch.is_usable():
         patches.intercept(operations.WHOLE_FUNCTIONS, _is_in_eager_forward, _apply_rule)
+        for function in operations.WHOLE_FUNCTIONS:  # compiled by itself, it would miss its rule
+            dispatcher.never_compiled(function)
+    # At a model's own graph break, these run eagerly. Compiled apart, each would add a graph.
+    for module in (casting, casts, containers, scope, statistics, dispatcher, patches, _torch):
+        dispatcher.never_compile_any_of(module)
+    dispatcher.never_compile_any_of(sys.modules[__name__])
     _follow_checkpoints()
     for function in subclasses_of(torch.autograd.Function):
         _follow_custom_fwd(function)

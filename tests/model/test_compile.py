@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from mixed_forwards import FOLLOWED
 from model_helpers import Custom, assert_identical, assert_near, converted, flat, gradients
 from torch import nn
@@ -146,6 +147,32 @@ def test_users_own_graph_break_is_harmless(mode, widening):
     model, _, _ = converted(Custom(body), mode=mode, dtype="bf16")
     x = torch.randn(6, 4)
     assert torch.compile(model, backend="aot_eager")(x).equal(model(x))
+
+
+@either_mode
+def test_users_own_breaks_add_no_graph_and_keep_the_rules(mode, widening):
+    def body(m, x):
+        x = m.linear(x).detach()
+        x.requires_grad = True
+        loss = F.gaussian_nll_loss(x, x + 600, torch.ones_like(x))  # it breaks too
+        return (x + m.offset) @ m.linear.weight + F.normalize(x * 0), loss
+
+    plain, x, counts = Custom(body), torch.randn(6, 4), []
+    model, _, _ = converted(copy.deepcopy(plain), mode=mode, dtype="fp16")
+    for each in (plain, model):
+        torch.compiler.reset()
+        options = counting(graphs := []) | {"fullgraph": False}
+        assert_identical(torch.compile(each, **options)(x), each(x))
+        counts.append(len(graphs))
+    assert counts[0] == counts[1] > 1
+
+
+@either_mode
+def test_forward_that_the_compiler_gives_up_on_keeps_the_rules(mode, widening):
+    model = Custom(lambda m, x: F.normalize(m.lstm(m.linear(x))[0] * 0))
+    model.lstm = nn.LSTM(4, 4)
+    converted(model, mode=mode, dtype="fp16")
+    assert torch.compile(model, backend="eager")(torch.randn(1, 4)).tolist() == [[0] * 4]
 
 
 def test_deeply_nested_model_compiles_whole():

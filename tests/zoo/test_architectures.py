@@ -6,11 +6,13 @@ import pytest
 import torch
 from architectures import ARCHITECTURES
 from torch import nn
+from torch._dynamo.utils import counters
 from zoo_rig import (
     MODES,
     assert_follows_fp32,
     flat,
     floats,
+    gap,
     in_each_half,
     in_each_mode,
     widened_or_not,
@@ -40,6 +42,27 @@ def built(name):
 def test_outputs_and_gradients_follow_fp32(name, mode, half, widening):
     model, inputs = built(name)
     assert_follows_fp32(model, (), inputs, mode, half)
+
+
+def compiled_run(model, inputs):
+    """Its outputs, and the kinds of graph break. One break is counted in each enclosing frame."""
+    torch.compiler.reset()
+    counters.clear()
+    outputs = flat(floats(torch.compile(model, backend="eager")(**inputs)))
+    assert counters["stats"]["unique_graphs"]
+    return outputs, {reason.partition("\n")[0] for reason in counters["graph_break"]}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@each_architecture
+def test_compiled_model_has_no_break_that_the_plain_one_lacks(name):
+    plain, inputs = built(name)
+    _, own_breaks = compiled_run(plain, inputs)
+    for mode in ("naive", "torch"):
+        model, _, _ = amp_kit.convert(copy.deepcopy(plain), mode=mode, dtype="fp16")
+        outputs, breaks = compiled_run(model, inputs)
+        assert breaks <= own_breaks, mode
+        assert gap(outputs, flat(floats(model(**inputs)))) <= torch.finfo(torch.half).eps, mode
 
 
 @in_each_mode
