@@ -56,13 +56,14 @@ def compiled_run(model, inputs):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @each_architecture
 def test_compiled_model_has_no_break_that_the_plain_one_lacks(name):
+    """In bf16, since BART has a branch on its values that it takes in fp16 alone."""
     plain, inputs = built(name)
     _, own_breaks = compiled_run(plain, inputs)
     for mode in ("naive", "torch"):
-        model, _, _ = amp_kit.convert(copy.deepcopy(plain), mode=mode, dtype="fp16")
+        model, _, _ = amp_kit.convert(copy.deepcopy(plain), mode=mode, dtype="bf16")
         outputs, breaks = compiled_run(model, inputs)
         assert breaks <= own_breaks, mode
-        assert gap(outputs, flat(floats(model(**inputs)))) <= torch.finfo(torch.half).eps, mode
+        assert gap(outputs, flat(floats(model(**inputs)))) <= torch.finfo(torch.bfloat16).eps, mode
 
 
 @in_each_mode
