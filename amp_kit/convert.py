@@ -205,12 +205,13 @@ def _convert_weights(
     for p, earlier in cast_weights(given, plan).items():
         if p.requires_grad and p in trained and not conversion.slot(p).has_master:
             conversion.slot(p).assign(earlier)
-    keeps_sums = conversion.recipe.fp32_grads
-    for p in trained if keeps_sums else ():
-        conversion.slot(p).sum.start()
+    if conversion.recipe.fp32_grads:
+        for p in trained:
+            conversion.slot(p).sum.start()
     wrappers.rebuild_ddp(given, plan)  # one that was not given finds the sums as it is rebuilt
-    for module in (module for model in given for module in model.modules() if keeps_sums):
-        ddp.average_sums(module)
+    if conversion.recipe.fp32_grads:
+        for module in (module for model in given for module in model.modules()):
+            ddp.average_sums(module)
     watch_plain_optimizers()
 
 

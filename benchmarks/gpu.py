@@ -8,17 +8,15 @@ import gc
 import math
 from collections.abc import Callable
 from functools import partial
-from itertools import repeat
 from typing import NamedTuple
 
 import torch
+from harness import parse, wall_and_host_times
 from page import machine
 from steppers import ENTRANTS, Stepper
 
-from amp_kit.bench.devices import parse_device, synchronize
-from amp_kit.bench.errors import SetupError
 from amp_kit.bench.memory import measure_peak
-from amp_kit.bench.timing import interleave, milliseconds
+from amp_kit.bench.timing import milliseconds
 
 OURS, TORCH, COPY = "amp_kit", "torch fused", "copy"
 NEEDED_BYTES = 40  # a parameter, with both contenders and their starting weights in memory
@@ -65,10 +63,7 @@ def measure(case: Case, device: torch.device, rounds: int) -> None:
     source = torch.randn(min(size, LONGEST_COPY), device=device)
     tasks: dict[str, Callable[[], object]] = {name: each.step for name, each in steppers.items()}
     tasks[COPY] = partial(torch.empty_like(source).copy_, source)
-    wall = interleave(tasks, repeat(10, rounds), device)
-    # One call into an empty queue, by the host's clock.
-    waits = dict.fromkeys(tasks, partial(synchronize, device))
-    host = interleave(tasks, repeat(1, rounds), torch.device("cpu"), waits)
+    wall, host = wall_and_host_times(tasks, device, rounds, calls=10)
     if ours.precise(ours.params[-1]).equal(start):
         raise SystemExit("The timed steps were skipped, so their times mean nothing.")
 
@@ -109,14 +104,8 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--tiny", action="store_true", help="only to try this script")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    try:
-        device = parse_device(args.device)
-    except SetupError as error:
-        parser.error(str(error))
-    report(device, TINY if args.tiny else CASES, args.rounds)
+    args = parse(parser)
+    report(args.device, TINY if args.tiny else CASES, args.rounds)
 
 
 if __name__ == "__main__":

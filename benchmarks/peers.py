@@ -42,11 +42,9 @@ def enter_own_environment(device: str) -> None:
 
 
 def main() -> None:
+    import harness
     import page
     import races
-
-    from amp_kit.bench.devices import parse_device
-    from amp_kit.bench.errors import SetupError
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
@@ -54,13 +52,8 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=races.RACES, default=list(races.RACES))
     parser.add_argument("--no-install", action="store_true", help="race the peers that are here")
     parser.add_argument("--no-write", action="store_true", help="only print the tables")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    try:
-        device = parse_device(args.device)
-    except SetupError as error:
-        parser.error(str(error))
+    args = harness.parse(parser)
+    device = args.device
     if not args.no_install and Path(sys.prefix).resolve() != HOME.resolve():
         enter_own_environment(str(device))
     for name in args.only:

@@ -9,20 +9,18 @@ import gc
 import os
 from collections.abc import Callable
 from functools import partial
-from itertools import repeat
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 import transformers
+from harness import parse, wall_and_host_times
 from page import machine
 from torch import Tensor, nn
 
 import amp_kit
-from amp_kit.bench.devices import parse_device, synchronize
-from amp_kit.bench.errors import SetupError
 from amp_kit.bench.memory import measure_peak
-from amp_kit.bench.timing import interleave, milliseconds
+from amp_kit.bench.timing import milliseconds
 
 OURS, AUTOCAST = "amp_kit", "autocast, fused AdamW"
 RATE, WARM_UP, STEPS_A_TURN = 1e-4, 3, 3
@@ -167,10 +165,7 @@ def measure(case: Case, device: torch.device, rounds: int, tiny: bool) -> None:
     for name, loss in first.items():
         if not abs(loss - first[AUTOCAST]) <= 0.05 * first[AUTOCAST]:
             raise SystemExit(f"{name} computes another loss than autocast: {first}")
-    wall = interleave(steps, repeat(STEPS_A_TURN, rounds), device)
-    # One step into an empty queue, by the host's clock.
-    waits = dict.fromkeys(steps, partial(synchronize, device))
-    host = interleave(steps, repeat(1, rounds), torch.device("cpu"), waits)
+    wall, host = wall_and_host_times(steps, device, rounds, STEPS_A_TURN)
 
     print(f"{'':24}{'wall ms':>9}{'min-max':>14}{'host ms':>9}{'peak MB':>9}{'last loss':>11}")
     for name, step in steps.items():
@@ -202,14 +197,8 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tiny", action="store_true", help="only to try this script")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    try:
-        device = parse_device(args.device)
-    except SetupError as error:
-        parser.error(str(error))
-    report(device, CASES, args.rounds, args.tiny)
+    args = parse(parser)
+    report(args.device, CASES, args.rounds, args.tiny)
 
 
 if __name__ == "__main__":

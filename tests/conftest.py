@@ -59,3 +59,9 @@ def backend(request, monkeypatch):
             pytest.skip(f"there are no native kernels for {kind}")
     monkeypatch.setenv("AMP_KIT_BACKEND", request.param)
     return request.param
+
+
+@pytest.fixture(params=["0", "1"], ids=["plain", "widened"])
+def widening(request, monkeypatch):
+    monkeypatch.setenv("AMP_KIT_WIDEN", request.param)
+    return request.param == "1"

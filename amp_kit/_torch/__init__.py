@@ -189,7 +189,7 @@ def module_being_called(default: torch.nn.Module) -> Any:
 
 
 def own_buffers(module: torch.nn.Module) -> list[Tensor]:
-    """`module.buffers(recurse=False)`, in a tenth of the time."""
+    """`module.buffers(recurse=False)`, without its chain of generators."""
     return [buffer for buffer in module._buffers.values() if buffer is not None]
 
 

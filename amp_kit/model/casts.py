@@ -46,15 +46,17 @@ class Casts(Stored, kind="casts"):
         vars(self).update(state)
         self.__post_init__()
 
-    def run(self, owner: Any, function: Function, args: Any, kwargs: Keywords) -> Any:
+    def run(
+        self, owner: Any, function: Function, args: Any, kwargs: Keywords, *, rounds: bool = True
+    ) -> Any:
         """`owner` is the module that `function` is the forward of, or else that function."""
         traced = torch.compiler.is_compiling()
         if self.guard is not None and not traced:
             self.guard.before_forward(getattr(owner, "training", False))
-        if self.inputs is None:
-            return self._compute(owner, function, args, kwargs)
         if self.inputs == torch.float32:
             return self._compute(owner, function, *map_tensors(self._cast_input, (args, kwargs)))
+        if self.inputs is None or not rounds:
+            return self._compute(owner, function, args, kwargs)
         # A model that computes its own loss must get its targets unrounded, as a criterion does.
         given = args, {k: v for k, v in kwargs.items() if "label" not in k and "target" not in k}
         if traced:
@@ -67,14 +69,6 @@ class Casts(Stored, kind="casts"):
         if before != list(map(fingerprint, copies.values())):
             warnings.warn(_LOST_WRITE, stacklevel=3)
         return result
-
-    def run_unrounded(self, owner: Any, function: Function, args: Any, kwargs: Keywords) -> Any:
-        """For code that may only be a wrapper, which prepares the inputs of the real forward."""
-        if self.inputs == torch.float32:
-            return self.run(owner, function, args, kwargs)
-        if self.guard is not None and not torch.compiler.is_compiling():
-            self.guard.before_forward(owner.training)
-        return self._compute(owner, function, args, kwargs)
 
     def _compute(self, owner: Any, function: Function, args: Any, kwargs: Keywords) -> Any:
         autocast, outputs, operands = self.autocast, self.outputs, self.operands

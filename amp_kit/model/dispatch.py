@@ -12,7 +12,7 @@ import torch
 
 from amp_kit._torch import dispatcher
 from amp_kit.model import operations
-from amp_kit.model.casting import CastingRule, Function
+from amp_kit.model.casting import CastingRule, Function, Keywords
 from amp_kit.model.operands import thread
 
 _log = logging.getLogger("amp_kit")
@@ -64,23 +64,27 @@ def _function_of(name: str) -> Function:
 
 
 def _kernel(rule: CastingRule, func: Function) -> Function:
-    exclude, key = dispatcher.exclude_key, dispatcher.SPARE_KEY
-
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        operands = thread.operands
-        try:
-            exclude(key, True)  # or the operator's own parts would come back here
-            thread.operands = None  # a module that it calls must turn the rules on again
-            # Autograd's threads inherit the key, if a forward starts a backward pass. And each
-            # level of a torch.func transform comes here again, so the lowest one widens.
-            if operands is None or not operands.widened or dispatcher.is_in_transform():
-                return rule(func, args, kwargs)
-            return operands.apply(rule, func, args, kwargs)
-        finally:
-            thread.operands = operands
-            exclude(key, False)
+        return apply_rule(rule, func, args, kwargs)
 
-    return dispatcher.never_compiled(kernel, nor_its_callees=True)
+    return dispatcher.never_compiled(kernel)
+
+
+@functools.partial(dispatcher.never_compiled, nor_its_callees=True)
+def apply_rule(rule: CastingRule, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """For a call that arrives while the key is on."""
+    operands = thread.operands
+    try:
+        dispatcher.exclude_key(dispatcher.SPARE_KEY, True)  # or its own parts would come back here
+        thread.operands = None  # a module that it calls must turn the rules on again
+        # Autograd's threads inherit the key, if a forward starts a backward pass. And each level
+        # of a torch.func transform comes here again, so the lowest one widens.
+        if operands is None or not operands.widened or dispatcher.is_in_transform():
+            return rule(func, args, kwargs)
+        return operands.apply(rule, func, args, kwargs)
+    finally:
+        thread.operands = operands
+        dispatcher.exclude_key(dispatcher.SPARE_KEY, False)
 
 
 def _passes_probe() -> bool:

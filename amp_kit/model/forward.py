@@ -151,7 +151,8 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     call, casts = getattr(type(module), _torch.CALL), getattr(module, CASTS, None)
     if casts is None or _is_ours(module.forward):
         return call(module, *args, **kwargs)
-    return casts.run_unrounded(module, functools.partial(call, module), args, kwargs)
+    # The new forward may be a wrapper, which prepares the inputs of the real one.
+    return casts.run(module, functools.partial(call, module), args, kwargs, rounds=False)
 
 
 class Call(_Bound, kind="call"):

@@ -15,9 +15,8 @@ from amp_kit import _torch
 from amp_kit._torch import dispatcher, patches
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import casting, casts, containers, dispatch, operations, scope, statistics
-from amp_kit.model.casting import Function
+from amp_kit.model.casting import Function, Keywords
 from amp_kit.model.containers import tensors_in
-from amp_kit.model.operands import thread
 from amp_kit.parallel.wrappers import subclasses_of
 
 _OPERANDS = "_amp_kit_operands"
@@ -46,17 +45,13 @@ def _is_in_eager_forward() -> bool:
     )
 
 
-def _apply_rule(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    operands = thread.operands
-    try:
-        dispatcher.exclude_key(dispatcher.SPARE_KEY, True)
-        thread.operands = None  # as in a kernel
-        if kwargs.get("out") is not None:
-            return func(*args, **kwargs)
-        return operations.FUNCTIONS[func](func, args, kwargs)
-    finally:
-        thread.operands = operands
-        dispatcher.exclude_key(dispatcher.SPARE_KEY, False)
+def _apply_rule(func: Function, args: Any, kwargs: Keywords) -> Any:
+    rule = operations.FUNCTIONS[func] if kwargs.get("out") is None else _as_given
+    return dispatch.apply_rule(rule, func, args, kwargs)
+
+
+def _as_given(func: Function, args: Any, kwargs: Keywords) -> Any:
+    return func(*args, **kwargs)
 
 
 def _follow_checkpoints() -> None:

@@ -65,7 +65,7 @@ class Sum:
 
     def _on_arriving(self, _: Tensor) -> None:
         if self._param.grad is None:  # a first gradient is its own sum
-            self._total, self._agreed = None, False
+            self.forget()
             return
         # A tensor's hook also runs in autograd.grad, and before the user's. A node's does not.
         node: Any = _torch.running_node() or get_gradient_edge(self._param).node

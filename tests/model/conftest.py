@@ -11,9 +11,3 @@ def mode(request):
 @pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def half(request):
     return request.param
-
-
-@pytest.fixture(params=["0", "1"], ids=["plain", "widened"])
-def widening(request, monkeypatch):
-    monkeypatch.setenv("AMP_KIT_WIDEN", request.param)
-    return request.param == "1"

@@ -29,6 +29,7 @@ def rotate(m, x):
 RETRIED = {
     "unlisted_mix": lambda m, x: torch.linalg.vecdot(m.linear(x), m.offset),
     "unlisted_kernel": lambda m, x: torch.linalg.matrix_norm(m.linear(x), "nuc"),
+    "sparse_softmax": lambda m, x: torch.sparse.softmax(m.linear(x).to_sparse(), 1).to_dense(),
     "large_bound": lambda m, x: m.linear(x).clamp(min=-1e9),
     "large_padding": lambda m, x: F.pad(m.linear(x), (0, 1), value=-1e9).softmax(-1),
     "large_constant": lambda m, x: m.linear(x).maximum(torch.full_like(m.linear(x), -1e9)),

@@ -244,13 +244,12 @@ def test_widening_is_chosen_where_onednn_would_emulate(monkeypatch):
     assert not widens(torch.device("cuda"), torch.bfloat16)
 
 
-@pytest.mark.parametrize("widen", ["0", "1"])
+@pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("body", MIXED_FORWARDS.values(), ids=MIXED_FORWARDS)
 @pytest.mark.parametrize("mode", ["naive", "torch"])
-def test_checkpointed_function_may_mix_dtypes(body, mode, widen, monkeypatch):
-    monkeypatch.setenv("AMP_KIT_WIDEN", widen)
-    x, grads = torch.randn(6, 4), []
-    for forward in (body, lambda m, x: checkpoint(body, m, x, use_reentrant=False)):
+def test_checkpointed_function_may_mix_dtypes(body, mode, reentrant, widening):
+    x, grads = torch.randn(6, 4, requires_grad=reentrant), []
+    for forward in (body, lambda m, x: checkpoint(body, m, x, use_reentrant=reentrant)):
         torch.manual_seed(1)
         model, opt, _ = converted(Custom(forward), mode=mode, dtype="fp16")
         opt.backward(model(x).square().sum())

@@ -12,7 +12,6 @@ from model_helpers import Custom, assert_identical, assert_near, converted, grad
 from torch import nn
 from torch.amp import custom_bwd, custom_fwd
 from torch.nn.functional import normalize
-from torch.utils.checkpoint import checkpoint
 
 from amp_kit.bench.memory import measure_peak
 from amp_kit.model import dispatch
@@ -74,18 +73,6 @@ print(model[1].weight.grad.dtype)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout == "torch.bfloat16\n" and "Forwards will be slower" in done.stderr
-
-
-@pytest.mark.parametrize("body", MIXED_FORWARDS.values(), ids=MIXED_FORWARDS)
-@pytest.mark.parametrize("mode", ["naive", "torch"])
-def test_reentrant_checkpoint_of_a_function_may_mix_dtypes(body, mode, widening):
-    x, grads = torch.randn(6, 4, requires_grad=True), []
-    for forward in (body, lambda m, x: checkpoint(body, m, x, use_reentrant=True)):
-        torch.manual_seed(1)
-        model, opt, _ = converted(Custom(forward), mode=mode, dtype="fp16")
-        opt.backward(model(x).square().sum())
-        grads.append(gradients(model))
-    assert_identical(*grads)
 
 
 def functions_for(device):

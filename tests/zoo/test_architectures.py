@@ -15,7 +15,6 @@ from zoo_rig import (
     gap,
     in_each_half,
     in_each_mode,
-    widened_or_not,
 )
 
 import amp_kit
@@ -35,7 +34,6 @@ def built(name):
     return model.train(), inputs
 
 
-@widened_or_not
 @in_each_half
 @in_each_mode
 @each_architecture

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch.testing._internal.common_modules import module_db
-from zoo_rig import assert_follows_fp32, in_each_half, in_each_mode, widened_or_not
+from zoo_rig import assert_follows_fp32, in_each_half, in_each_mode
 
 # torch warns of some samples' options.
 pytestmark = pytest.mark.filterwarnings(
@@ -12,7 +12,6 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@widened_or_not
 @in_each_half
 @in_each_mode
 @pytest.mark.parametrize("info", module_db, ids=lambda info: info.name)

@@ -19,7 +19,6 @@ ROUNDINGS = 8
 
 in_each_mode = pytest.mark.parametrize("mode", MODES)
 in_each_half = pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=["bf", "fp"])
-widened_or_not = pytest.mark.parametrize("widening", ["0", "1"], indirect=True)
 
 
 def floats(value):

@@ -1,0 +1,33 @@
+"""What the scripts here share: their two common options, and their two clocks."""
+
+import argparse
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import repeat
+
+import torch
+
+from amp_kit.bench.devices import parse_device, synchronize
+from amp_kit.bench.errors import SetupError
+from amp_kit.bench.timing import Timing, interleave
+
+
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """For a parser with --rounds and --device. The device comes back as torch's."""
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    try:
+        args.device = parse_device(args.device)
+    except SetupError as error:
+        parser.error(str(error))
+    return args
+
+
+def wall_and_host_times(
+    tasks: Mapping[str, Callable[[], object]], device: torch.device, rounds: int, calls: int
+) -> tuple[dict[str, Timing], dict[str, Timing]]:
+    """The second is of one call into an empty queue, by the host's clock."""
+    wall = interleave(tasks, repeat(calls, rounds), device)
+    waits = dict.fromkeys(tasks, partial(synchronize, device))
+    return wall, interleave(tasks, repeat(1, rounds), torch.device("cpu"), waits)
