@@ -206,9 +206,10 @@ def test_a_failing_contender_is_reported_and_the_rest_finish(monkeypatch, good_l
     assert "RuntimeError: out of [/memory]" in str(report)
 
 
-def test_an_error_in_the_workload_itself_is_raised():
-    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+def test_an_error_in_the_workload_itself_is_the_cause_of_what_is_raised():
+    with pytest.raises(ValueError, match="shapes cannot be multiplied") as raised:
         bench(lambda: (nn.Linear(3, 3), nn.MSELoss(), [(torch.ones(2, 5), torch.ones(2, 3))]))
+    assert type(raised.value.__cause__) is RuntimeError
 
 
 def test_skipped_steps_are_reported():

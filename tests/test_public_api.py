@@ -25,7 +25,8 @@ NonFiniteError
 ParallelGroups(tensor=None, pipeline=None, data=None)
 VocabParallelCrossEntropyLoss(group=None, vocab_size=None, ignore_index=-100, reduction='mean',
     label_smoothing=0.0)
-benchmark(*models, device=None, dtype=None, modes=None, seconds=25.0, steps=None, progress=True)
+benchmark(*models, device=None, dtype=None, modes=None, seconds=25.0, steps=None, progress=True,
+    optimizer=None, **options)
 clip_grad_norm_fp32(parameters, max_norm, norm_type=2.0, *, groups=None)
 convert(model, optimizer=None, criterion=None, mode='naive', *, dtype=None, loss_scale=None,
     max_grad_norm=None, keep_fp32=(), cast_inputs=True, output_fp32=True, fp32_grads=False,
@@ -97,7 +98,8 @@ FP16_OPTIMIZER = "grad_scaler\nmax_norm\noptimizer"
 SCALER = "inv_scale\nload_state_dict(state_dict)\nscale\nstate_dict()\nupdate(overflow)"
 STEP = "grad_norm\nloss_scale\nskipped"
 FLAGS = {
-    "bench": "--device --dtype --json --mode --model --plot --seconds --steps",
+    "bench": "--device --dtype --json --mode --model --optimizer --option --plot --seconds --steps "
+    "--traceback",
     "info": "--compile --json",
 }
 

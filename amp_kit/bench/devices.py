@@ -13,8 +13,8 @@ def parse_device(value: str | torch.device | None) -> torch.device:
     if value is None:
         value = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(value)
-    except RuntimeError:
+        device = torch.device(value.strip().lower() if isinstance(value, str) else value)
+    except (RuntimeError, TypeError):
         raise SetupError(f"unknown device {value!r}: use cpu, cuda or cuda:N") from None
     if device.type == "cpu":
         return torch.device("cpu")

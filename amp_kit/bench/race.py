@@ -4,18 +4,19 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-
-import torch
 
 from amp_kit.bench.contenders import Contender
 from amp_kit.bench.memory import measure_peak
+from amp_kit.bench.recipe import Recipe
 from amp_kit.bench.results import Finished, Race, Unfinished
 from amp_kit.bench.timing import Timing, interleave, time_calls
 from amp_kit.bench.trainer import TooSlowError, Trainer
+from amp_kit.bench.trial import Trial
 from amp_kit.bench.workload import Workload
 
+WARM_UP_STEPS = 2  # only in the second does optimizer state meet the activations
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 15
 _MAX_STEPS_A_ROUND = 20
 # A warm-up step is stopped once it outlasts both this share of the budget and this many baselines.
@@ -24,8 +25,7 @@ _LIMIT_SHARE, _LIMIT_BASELINES = 1 / 4, 4
 
 @dataclass(frozen=True)
 class Settings:
-    device: torch.device
-    dtype: torch.dtype
+    recipe: Recipe
     seconds: float
     steps: int | None  # replaces the time budget
     contenders: tuple[Contender, ...]
@@ -37,16 +37,18 @@ class _Lane:
     def __init__(
         self, contender: Contender, workload: Workload, settings: Settings, limit: float
     ) -> None:
+        device = settings.recipe.device
+
         def warm_up() -> tuple[Trainer, list[float]]:
-            trainer = Trainer(contender, workload, settings.device, settings.dtype)
+            trainer = Trainer(contender, workload, settings.recipe)
             seconds = []
-            for _ in range(2):  # only in the second step does optimizer state meet the activations
+            for _ in range(WARM_UP_STEPS):
                 with trainer.time_limit(limit):
-                    seconds.append(time_calls(trainer.step, 1, settings.device))
+                    seconds.append(time_calls(trainer.step, 1, device))
             return trainer, seconds
 
         self.name = contender.name
-        (self.trainer, self.warm_up), self._peak_bytes = measure_peak(warm_up, settings.device)
+        (self.trainer, self.warm_up), self._peak_bytes = measure_peak(warm_up, device)
         self._failure: Unfinished | None = None
 
     def step(self) -> None:
@@ -66,13 +68,18 @@ class _Lane:
         )
 
 
-def race(workload: Workload, settings: Settings, show: Callable[[str, float], None]) -> Race:
+def race(
+    workload: Workload, trial: Trial, settings: Settings, show: Callable[[str, float], None]
+) -> Race:
     """`show` is told what runs next, and the fraction of the race that is done."""
     start = time.perf_counter()
+    settings = replace(settings, recipe=replace(settings.recipe, fused=trial.fused))
     first, *rivals = settings.contenders
     show(f"warming up {first.name}", 0)
-    # Errors in the baseline are not caught: they are the workload's own, and need a traceback.
-    baseline = _Lane(first, workload, settings, math.inf)
+    # An error in the baseline ends the run: it is the workload's own.
+    blamed = partial(workload.blamed, "a later step", "Check that every batch suits the model.")
+    with blamed():
+        baseline = _Lane(first, workload, settings, math.inf)
     limit = max(_LIMIT_SHARE * settings.seconds, _LIMIT_BASELINES * min(baseline.warm_up))
     lanes = [baseline]
     results: dict[str, Finished | Unfinished] = {}
@@ -92,7 +99,8 @@ def race(workload: Workload, settings: Settings, show: Callable[[str, float], No
         cost = sum(min(lane.warm_up) for lane in lanes)
         rounds = _budgeted_rounds(start + settings.seconds, cost, show_timing)
     tasks = {lane.name: lane.step for lane in lanes} | {first.name: baseline.trainer.step}
-    timings = interleave(tasks, rounds, settings.device)
+    with blamed():
+        timings = interleave(tasks, rounds, settings.recipe.device)
     results |= {lane.name: lane.result(timings[lane.name]) for lane in lanes}
     return Race(
         model=workload.name,
@@ -101,6 +109,7 @@ def race(workload: Workload, settings: Settings, show: Callable[[str, float], No
         steps=baseline.trainer.steps,
         baseline=timings[first.name],
         results=tuple(results[contender.name] for contender in settings.contenders),
+        trial=trial,
     )
 
 

@@ -1,5 +1,6 @@
 """A benchmark's results as a table, as data and as a plot."""
 
+import copy
 import io
 import os
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from amp_kit.bench.footer import baseline_note, recipe_notes
 from amp_kit.bench.plot import save_plot
 from amp_kit.bench.results import Finished, Race, Unfinished
 from amp_kit.bench.timing import milliseconds
@@ -27,11 +29,11 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what `amp-kit bench --json` prints."""
-        return {**self._setup, "models": [race.to_dict() for race in self._races]}
+        return {**copy.deepcopy(self._setup), "models": [race.to_dict() for race in self._races]}
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws speed-up and peak memory into a file. Needs matplotlib."""
-        save_plot(self._races, self._title(), path)
+        save_plot(self._races, self._title(), recipe_notes(self._setup, self._races), path)
 
     def __repr__(self) -> str:
         text = io.StringIO()
@@ -54,7 +56,8 @@ class Report:
             yield Text(f"\n{_heading(race)}", style="bold")
             yield _table(race)
             yield from map(Text, _notes(race))
-        yield Text("\nAll use AdamW and clipping. torch best: autocast, foreach clip, fused AdamW.")
+        yield Text()
+        yield from map(Text, recipe_notes(self._setup, self._races))
         if self._setup["widened"]:
             yield Text(
                 f"This CPU has no {self._setup['dtype']} arithmetic, so amp_kit widens its "
@@ -76,7 +79,7 @@ def _table(race: Race) -> Table:
         table.add_column(column, justify="right", overflow="fold")
     for result in race.results:
         cells = _cells(race, result) if isinstance(result, Finished) else (result.status,)
-        table.add_row(Text(result.name), *cells)
+        table.add_row(Text(race.label(result)), *cells)
     return table
 
 
@@ -92,6 +95,8 @@ def _cells(race: Race, result: Finished) -> tuple[str, ...]:
 
 
 def _notes(race: Race) -> Iterator[str]:
+    if race.trial.departures:
+        yield baseline_note(race)
     for result in race.results:
         if isinstance(result, Unfinished):
             advice = " Use --steps to wait for it." if result.status == "too slow" else ""

@@ -1,10 +1,14 @@
 """What a race finds."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from amp_kit.bench.timing import Timing
+from amp_kit.bench.trial import Trial
+
+_MIXED_BASELINE = "not all fp32"
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,13 @@ class Race:
     batch_size: float
     steps: int  # by every contender that finished, warm-up included
     baseline: Timing
-    results: tuple[Finished | Unfinished, ...]
+    results: tuple[Finished | Unfinished, ...]  # the baseline first
+    trial: Trial
+
+    def label(self, result: Finished | Unfinished) -> str:
+        """What people read. Programs find a contender by its name, which never changes."""
+        is_mixed = result is self.results[0] and self.trial.departures
+        return _MIXED_BASELINE if is_mixed else result.name
 
     def throughput(self, result: Finished) -> float:
         return self.batch_size / result.timing.median
@@ -39,11 +49,17 @@ class Race:
         return self.baseline.median / result.timing.median
 
     def to_dict(self) -> dict[str, Any]:
+        departures = self.trial.departures
         return {
             "model": self.model,
             "parameters": self.parameters,
             "batch_size": self.batch_size,
             "steps": self.steps,
+            "optimizers": [
+                {**copy.deepcopy(optimizer), "fused_in_torch_best": fused}
+                for optimizer, fused in zip(self.trial.optimizers, self.trial.fused, strict=True)
+            ],
+            "baseline": {"all_fp32": not departures, "reasons": list(departures)},
             "contenders": [self._result_dict(result) for result in self.results],
         }
 
@@ -52,6 +68,7 @@ class Race:
             return {"name": result.name, "status": result.status, "reason": result.reason}
         return {
             "name": result.name,
+            "label": self.label(result),
             "status": "ok",
             "samples_per_second": self.throughput(result),
             "speedup": self.speedup(result),

@@ -1,24 +1,33 @@
 """The benchmark's entry point: check everything, then race each model in turn."""
 
+import inspect
 import math
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from amp_kit import _checks
 from amp_kit.bench.contenders import choose_contenders
 from amp_kit.bench.devices import borrowed, parse_device
+from amp_kit.bench.environment import check_environment
 from amp_kit.bench.errors import SetupError
 from amp_kit.bench.models import BUILT_IN
-from amp_kit.bench.race import Settings, race
+from amp_kit.bench.optimizers import OptimizerOption, choose_optimizer
+from amp_kit.bench.options import as_data, check_options, describe_options
+from amp_kit.bench.race import WARM_UP_STEPS, Settings, race
+from amp_kit.bench.recipe import Recipe
 from amp_kit.bench.report import Report
-from amp_kit.bench.workload import Factory, load_workload
+from amp_kit.bench.trial import try_workload
+from amp_kit.bench.workload import Factory, Workload, load_workload
 from amp_kit.model.hardware import default_dtype, device_name, widens
 from amp_kit.policy import dtype_name, parse_dtype
 
 DEFAULT_SECONDS = 25.0
+_MAX_GRAD_NORM = 1.0
 
 
 def benchmark(
@@ -29,27 +38,40 @@ def benchmark(
     seconds: float = DEFAULT_SECONDS,
     steps: int | None = None,
     progress: bool = True,
+    optimizer: OptimizerOption = None,
+    **options: Any,
 ) -> Report:
     """Trains each model in plain fp32, with torch's best recipe and with amp_kit.
 
     Args:
         models: "mlp", "gpt", "cnn", "pkg.module:factory", or a factory itself: a function
             without arguments that returns (model, criterion, batches). None: the three built in.
+            The criterion is None for a model that returns its own loss.
         device: The GPU if there is one, unless told.
         dtype: "bf16" or "fp16". Unless told, what `convert` picks on that device.
         modes: "naive", "torch", or apex's "O0" to "O3", with a row for each. Unless told, naive.
         seconds: The time budget for each model.
         steps: Time exactly this many steps of every contender instead, however long they take.
         progress: Show a progress bar on stderr.
+        optimizer: A name from torch.optim, a class, or a function from the model or its
+            parameters to an optimizer or a list of them. Unless told, AdamW at a rate of 1e-4.
+        options: Any option of `convert`. `max_grad_norm` is 1 unless told, and applies to all
+            contenders.
 
     Returns:
         A report to print, or to call `to_dict()` or `plot(path)` on.
     """
-    settings = _settings(device, dtype, modes, seconds, steps)
-    setup = _describe(settings)
-    with borrowed(settings.device):
-        # All are loaded first, so that a mistake in the last one does not cost a run.
-        workloads = [load_workload(model, settings.device) for model in models or BUILT_IN]
+    options = check_options(options, _KEYWORDS)
+    _check_length(seconds, steps, options)
+    contenders = choose_contenders(modes, options.pop("mode", None), options.pop("opt_level", None))
+    device = parse_device(device)
+    with borrowed(device):
+        recipe = _recipe(device, dtype, optimizer, options)
+        settings = Settings(recipe, seconds, steps, contenders)
+        check_environment(device, recipe.dtype)
+        # All are loaded and tried first, so that a mistake in the last one does not cost a run.
+        workloads = [load_workload(model, device) for model in models or BUILT_IN]
+        check_environment(device, recipe.dtype)  # a factory may have changed it
         with _progress_bar(progress) as bar:
             task = bar.add_task("", total=len(workloads))
 
@@ -57,37 +79,55 @@ def benchmark(
                 description = f"{workloads[index].name}: {activity}"
                 bar.update(task, description=description, completed=index + done, refresh=True)
 
-            races = [race(w, settings, partial(show, index)) for index, w in enumerate(workloads)]
-    return Report(setup, tuple(races))
+            trials = []
+            for workload in workloads:
+                bar.update(task, description=f"{workload.name}: trying", refresh=True)
+                all_steps = steps and WARM_UP_STEPS + steps
+                trials.append(try_workload(workload, recipe, contenders, all_steps))
+            races = [
+                race(workload, trials[index], settings, partial(show, index))
+                for index, workload in enumerate(workloads)
+            ]
+    return Report(_describe(recipe, workloads), tuple(races))
 
 
-def _settings(
-    device: str | torch.device | None,
-    dtype: str | torch.dtype | None,
-    modes: str | Iterable[str] | None,
-    seconds: float,
-    steps: int | None,
-) -> Settings:
+_KEYWORDS = inspect.getfullargspec(benchmark).kwonlyargs
+
+
+def _check_length(seconds: float, steps: int | None, options: dict[str, Any]) -> None:
     if not 0 < seconds < math.inf:
         raise SetupError(f"seconds must be positive and finite, not {seconds!r}")
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise SetupError(f"steps must be a positive integer, not {steps!r}")
-    device = parse_device(device)
+    if steps is None and options.get("groups") is not None:
+        raise SetupError("with groups, all ranks must take the same number of steps. Give steps.")
+
+
+def _recipe(
+    device: torch.device,
+    dtype: str | torch.dtype | None,
+    optimizer: OptimizerOption,
+    options: dict[str, Any],
+) -> Recipe:
     try:
-        dtype = default_dtype(device) if dtype is None else parse_dtype(dtype)
+        half = default_dtype(device) if dtype is None else parse_dtype(dtype)
+        if (limit := options.pop("max_grad_norm", _MAX_GRAD_NORM)) is not None:
+            limit = _checks.positive("max_grad_norm", limit, allow_inf=True)
     except (TypeError, ValueError) as error:
-        raise SetupError(str(error)) from None
-    return Settings(device, dtype, seconds, steps, choose_contenders(modes))
+        raise SetupError(str(error)) from error
+    return Recipe(device, half, choose_optimizer(optimizer), limit, options)
 
 
-def _describe(settings: Settings) -> dict[str, str | int | bool]:
+def _describe(recipe: Recipe, workloads: list[Workload]) -> dict[str, Any]:
     return {
         "torch": str(torch.__version__),
-        "device": str(settings.device),
-        "device_name": device_name(settings.device),
+        "device": str(recipe.device),
+        "device_name": device_name(recipe.device),
         "threads": torch.get_num_threads(),
-        "dtype": dtype_name(settings.dtype),
-        "widened": widens(settings.device, settings.dtype),
+        "dtype": dtype_name(recipe.dtype),
+        "widened": widens(recipe.device, recipe.dtype),
+        "max_grad_norm": as_data(recipe.max_grad_norm),
+        "options": describe_options(recipe.options, [workload.model for workload in workloads]),
     }
 
 

@@ -1,15 +1,16 @@
 """One contender, training its own copy of a workload."""
 
-import copy
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from amp_kit.bench.contenders import Contender
 from amp_kit.bench.devices import seed
+from amp_kit.bench.recipe import Recipe
 from amp_kit.bench.workload import Workload
 
 _FINAL_STEPS = 5
@@ -20,37 +21,28 @@ class TooSlowError(Exception):
 
 
 class Trainer:
-    def __init__(
-        self, contender: Contender, workload: Workload, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        model, criterion = copy.deepcopy((workload.model, workload.criterion))
-        self._model = model.to(device)
-        if isinstance(criterion, nn.Module):
-            criterion.to(device)
-        self._recipe = contender.prepare(self._model, criterion, device, dtype)
+    def __init__(self, contender: Contender, workload: Workload, recipe: Recipe) -> None:
+        self._model, criterion, options = workload.copy_to(recipe.device, recipe.options)
+        self._loop = contender.prepare(self._model, criterion, replace(recipe, options=options))
         self._batches = workload.batches
-        self._device = device
+        self._device = recipe.device
         self._losses: list[Tensor] = []  # read at the end, so that no step waits for the device
 
     def step(self) -> None:
         seed(self._device, self.steps)  # the same dropout for all, whoever ran in between
-        loss = self._recipe.loss(self._batches[self.steps % len(self._batches)])
-        self._recipe.backward(loss)
-        self._recipe.update()
-        self._recipe.optimizer.zero_grad()
-        self._losses.append(loss.detach())
+        self._losses.append(self._loop.step(self._batches[self.steps % len(self._batches)]))
 
     @property
     def steps(self) -> int:
         return len(self._losses)
 
     def final_loss(self) -> float:
-        return torch.stack(self._losses[-_FINAL_STEPS:]).float().mean().item()
+        return (
+            torch.cat([loss.float().view(1) for loss in self._losses[-_FINAL_STEPS:]]).mean().item()
+        )
 
     def skipped_steps(self) -> int:
-        # AdamW's own counter stands still on a skipped step, under every recipe.
-        states = self._recipe.optimizer.state.values()
-        return self.steps - max((int(state.get("step", 0)) for state in states), default=0)
+        return self._loop.skipped_steps()
 
     @contextmanager
     def time_limit(self, seconds: float) -> Iterator[None]:
