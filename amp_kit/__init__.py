@@ -18,6 +18,8 @@ from amp_kit.compat.colossalai import (
 )
 from amp_kit.compat.optimizers import FP16Optimizer
 from amp_kit.convert import convert
+from amp_kit.ema import EMA
+from amp_kit.full_precision import full_precision
 from amp_kit.parallel.clip import clip_grad_norm_fp32, count_zeros_fp32
 from amp_kit.parallel.grad_scaler import GradScaler
 from amp_kit.parallel.groups import ParallelGroups
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AMP_TYPE",
+    "EMA",
     "AMPOptimizer",
     "BaseGradScaler",
     "ConstantGradScaler",
@@ -53,6 +56,7 @@ __all__ = [
     "convert_to_torch_amp",
     "count_zeros_fp32",
     "diagnose",
+    "full_precision",
     "mark_sharded",
     "mark_tied_copy",
     "ops",

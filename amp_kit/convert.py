@@ -34,6 +34,7 @@ from amp_kit.step.model_state import follow_state
 from amp_kit.step.optimizer import AMPOptimizer
 from amp_kit.step.plain_optimizers import watch_plain_optimizers
 from amp_kit.step.rollback import rolled_back_on_failure
+from amp_kit.step.twins import refuse_twins
 from amp_kit.step.wrapper import check_wrappable
 
 _Models = TypeVar("_Models", bound=nn.Module | Sequence[nn.Module])
@@ -155,6 +156,7 @@ def apply_policy(
     if not models:
         raise ValueError("The list of models is empty. Pass at least one.")
     homes = find_homes(models)
+    refuse_twins(homes, "convert")
     device = next((p.device for p in homes), torch.device("cpu"))
     half = default_dtype(device) if dtype is None else parse_dtype(dtype)
     recipe = Recipe(
@@ -218,6 +220,7 @@ def _convert_weights(
 def _convert_modules(models: list[nn.Module], conversion: Conversion, islands: Islands) -> None:
     recipe = conversion.recipe
     follow_state(models, conversion)
+    conversion.writes.ignore_torchs_own(models)
     chunks = find_chunks(models, recipe.groups)
     conversion.guards = convert_forwards(chunks, recipe.policy, islands, recipe.half)
     cast_last_output_only(chunks, recipe.groups)

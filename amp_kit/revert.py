@@ -1,18 +1,17 @@
 """`revert`: takes out of a model all that `convert` has put in."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from amp_kit import _torch
-from amp_kit.model import forward
-from amp_kit.model.conversion import is_converted
-from amp_kit.model.weights import GIVEN_DTYPES, Plan, flatten_rnns, plan_revert, set_values
+from amp_kit.model.conversion import is_converted, listed_models
+from amp_kit.model.plain import strip
+from amp_kit.model.weights import Plan, flatten_rnns, plan_revert, set_values
 from amp_kit.parallel import wrappers
-from amp_kit.policy import CONVERTED
 from amp_kit.step import ddp
 from amp_kit.step.slot import slot_of
+from amp_kit.step.twins import refuse_twins
 
 _Models = TypeVar("_Models")
 
@@ -23,13 +22,9 @@ def revert(model: _Models) -> _Models:
     Each weight goes back to the dtype that it had, with the values of its master. One that has no
     master, such as a frozen one, comes back rounded. Gradients are dropped.
     """
-    models: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
+    models = listed_models(model, "revert")
     for each in models:
-        if not isinstance(each, nn.Module):
-            raise TypeError(
-                f"revert takes a model or a list of models, not {type(each).__name__}. "
-                "Pass the first of the three things that convert returned."
-            )
+        refuse_twins(each.parameters(), "revert")
         if not is_converted(each):
             raise ValueError(
                 f"This {type(each).__name__} is not converted, so there is nothing to revert."
@@ -53,10 +48,7 @@ def undo(models: list[nn.Module], plan: Plan) -> None:
         conversion.release_rest_if_no_model_is_left()
     flatten_rnns(modules)
     for module in reversed(modules):
-        _torch.remove_hooks(module, _is_ours)
-        vars(module).pop(GIVEN_DTYPES, None)
-        forward.uninstall(module)
-        vars(module).pop(CONVERTED, None)
+        strip(module)
 
 
 def _give_back(tensor: Tensor, dtype: torch.dtype) -> None:
@@ -69,7 +61,3 @@ def _give_back(tensor: Tensor, dtype: torch.dtype) -> None:
             tensor.grad_dtype = dtype
     if slot is not None:
         slot.conversion.release(slot)
-
-
-def _is_ours(hook: object) -> bool:
-    return getattr(hook, "__module__", "").startswith("amp_kit.")

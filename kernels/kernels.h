@@ -9,6 +9,7 @@
 #pragma once
 
 #include "ops/axpby.h"
+#include "ops/follow.h"
 #include "ops/judge.h"
 #include "ops/norm.h"
 #include "ops/stand_ins.h"
@@ -19,7 +20,7 @@
 namespace amp_kit {
 namespace {
 
-using Kernels = List<Axpby, Norm, Judge, Fill, WriteBack, Update<Adam>, Update<Sgd>>;
+using Kernels = List<Axpby, Norm, Judge, Fill, WriteBack, Follow, Update<Adam>, Update<Sgd>>;
 
 }  // namespace
 }  // namespace amp_kit

@@ -7,12 +7,14 @@ import operator
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils import _pytree
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 # Batch, synchronized batch and instance norm: the layers that can keep running statistics.
 NormWithStatistics = _NormBase
@@ -96,6 +98,12 @@ def outside_compile(function: Any) -> Any:
     return torch._compile._disable_dynamo(function)
 
 
+def constant_when_compiled(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, likewise."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def register_load_pre_hook(
     module: torch.nn.Module, hook: Callable[..., None], *, first: bool = False
 ) -> None:
@@ -157,6 +165,11 @@ def is_transformed(tensor: Tensor) -> bool:
     return bool(wrapped or torch._is_functional_tensor(tensor))
 
 
+def is_capturing_graph() -> bool:
+    """If so, nothing may wait for the GPU."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def is_constant_zero(tensor: Tensor) -> bool:
     """Autograd's zeros that take no memory."""
     return bool(tensor._is_zerotensor())
@@ -177,8 +190,7 @@ def call_hooks(optimizer: torch.optim.Optimizer, name: str, *value: Any) -> Any:
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside what `torch.compile` returned, or else `module` itself."""
-    inner = module._modules.get("_orig_mod")
-    return module if inner is None else inner
+    return dict(module._modules.items()).get("_orig_mod", module)  # type: ignore[return-value]
 
 
 def module_being_called(default: torch.nn.Module) -> Any:
@@ -191,6 +203,12 @@ def module_being_called(default: torch.nn.Module) -> Any:
 def own_buffers(module: torch.nn.Module) -> list[Tensor]:
     """`module.buffers(recurse=False)`, without its chain of generators."""
     return [buffer for buffer in module._buffers.values() if buffer is not None]
+
+
+def own_tensors(module: torch.nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers, likewise. One that has two names is there under both."""
+    both = itertools.chain(module._parameters.items(), module._buffers.items())
+    return {name: tensor for name, tensor in both if tensor is not None}
 
 
 def can_hook_saved_tensors() -> bool:
@@ -228,6 +246,11 @@ def local_tensors(tensors: list[Any]) -> list[Any]:
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     """The module's own parameters by name. It shows later changes."""
     return module._parameters
+
+
+def tables_of(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """Likewise, with those of its buffers and its children."""
+    return [module._parameters, module._buffers, module._modules]
 
 
 def ddp_has_comm_hook(ddp: Any) -> bool:

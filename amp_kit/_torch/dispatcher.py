@@ -97,9 +97,15 @@ def binding(name: str) -> Any:
     return getattr(torch._C._nn, name, None) or getattr(torch._C._VariableFunctions, name)
 
 
-def never_compiled(function: _F, *, nor_its_callees: bool = False) -> _F:
+def never_compiled(function: _F) -> _F:
     """torch.compile may still inline it. Unlike `torch.compiler.disable`, this costs no time."""
-    _skip(function.__code__, nor_its_callees)
+    _skip(function.__code__, nor_its_callees=False)
+    return function
+
+
+def never_compiled_at_all(function: _F) -> _F:
+    """Nor is anything that it calls."""
+    _skip(function.__code__, nor_its_callees=True)
     return function
 
 

@@ -25,7 +25,13 @@ def wrap_recomputations(wrap: Callable[[_Function], _Function]) -> None:
     """Of each non-reentrant activation checkpoint, as it is recorded."""
 
     def on_new_frame(frame: Any) -> None:
-        frame.recompute_fn = wrap(frame.recompute_fn)
+        # The user's own function, which torch calls inside autocast contexts of its own.
+        outer = frame.recompute_fn
+        if "fn" in (names := outer.__code__.co_freevars):
+            own = outer.__closure__[names.index("fn")]
+            own.cell_contents = wrap(own.cell_contents)
+        else:
+            frame.recompute_fn = wrap(outer)
 
     after_init(torch.utils.checkpoint._CheckpointFrame, on_new_frame)
 
@@ -44,6 +50,21 @@ def on_new_autograd_function(callback: Callable[[Any], None]) -> None:
         callback(cls)
 
     base.__init_subclass__ = classmethod(__init_subclass__)
+
+
+def on_parameter_data(callback: Callable[[torch.Tensor, torch.Tensor | None], None]) -> None:
+    """Called with what each `parameter.data` returns, and with None when that is assigned."""
+    data: Any = torch.Tensor.data
+
+    def read(p: torch.Tensor) -> Any:
+        callback(p, view := data.__get__(p))
+        return view
+
+    def write(p: torch.Tensor, value: torch.Tensor) -> None:
+        data.__set__(p, value)
+        callback(p, None)
+
+    torch.nn.Parameter.data = property(read, write)  # type: ignore[assignment]
 
 
 def intercept(

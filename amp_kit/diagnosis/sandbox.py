@@ -59,7 +59,7 @@ def _isolate(
     if isinstance(module, nn.parallel.DistributedDataParallel):
         attributes["forward"] = module.module  # so that one rank can do this alone
     elif (casts := casts_of(module)) is not None:
-        forward.install(module, replace(casts, guard=None))
+        forward.install(module, replace(casts, guard=None, watches_inputs=False))
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
+from amp_kit.model import regions
 from amp_kit.model.containers import map_tensors
 
 Function = Callable[..., Any]
@@ -80,7 +81,9 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 def half_of(floats: list[Tensor]) -> torch.dtype | None:
     """The dtype in which a product of these is computed, unless that is fp32."""
     halves = [x.dtype for x in floats if x.dtype in HALF_DTYPES]
-    return autocast_dtype(floats[0]) or (halves[0] if halves else None)
+    if (chosen := autocast_dtype(floats[0])) or not halves:
+        return chosen
+    return None if len(halves) < len(floats) and regions.is_turned_off() else halves[0]
 
 
 def _mixed(args: Any, kwargs: Keywords) -> list[Tensor]:
@@ -108,7 +111,7 @@ def attempt(func: Function, args: Any, kwargs: Keywords) -> Any:
 
 
 def product(func: Function, args: Any, kwargs: Keywords) -> Any:
-    """In half if any operand is half."""
+    """In half if any operand is half, unless the forward has turned autocast off."""
     floats = _mixed(args, kwargs)
     if not floats or (not floats[0].is_cpu and autocast_dtype(floats[0])):
         return attempt(func, args, kwargs)

@@ -2,21 +2,28 @@
 
 import functools
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from amp_kit._stored import Stored
-from amp_kit.model import scope
+from amp_kit.model import regions, scope
 from amp_kit.model.casting import Function, Keywords, cast
-from amp_kit.model.containers import copies_with, fingerprint, map_tensors, tensors_in
+from amp_kit.model.containers import (
+    DISTRIBUTIONS,
+    copies_with,
+    fingerprint,
+    map_tensors,
+    tensors_in,
+)
+from amp_kit.model.inputs import InputWatch
 from amp_kit.model.operands import Operands
 from amp_kit.model.statistics import StatisticsGuard
 
 CASTS = "_amp_kit_casts"  # the module's attribute that holds them
-_UNROUNDED = "_amp_kit_unrounded"
+_UNROUNDED, _REACHED_ISLAND = "_amp_kit_unrounded", "_amp_kit_reached_island"
 _LOST_WRITE = (
     "The forward wrote to one of its inputs, but it was given a copy in half precision, so the "
     "caller's is unchanged. If the caller needs that write, convert with cast_inputs=False."
@@ -32,15 +39,18 @@ class Casts(Stored, kind="casts"):
     guard: StatisticsGuard | None = None
     feeds_islands: bool = False
     outputs_if_last: torch.dtype | None = None  # in a pipeline
+    watches_inputs: bool = False
 
     def __post_init__(self) -> None:
         own = (self.inputs, self.outputs, self.autocast, self.guard)
         # If so, an enclosing forward of the same model has done all that there is to do.
         self.only_operands: bool
         vars(self)["only_operands"] = all(each is None for each in own)
+        self.watch: InputWatch | None
+        vars(self)["watch"] = InputWatch() if self.watches_inputs else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "only_operands"}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -53,22 +63,36 @@ class Casts(Stored, kind="casts"):
         traced = torch.compiler.is_compiling()
         if self.guard is not None and not traced:
             self.guard.before_forward(getattr(owner, "training", False))
+        if not traced and self.watch is not None:
+            self.watch.before_forward()
         if self.inputs == torch.float32:
             return self._compute(owner, function, *map_tensors(self._cast_input, (args, kwargs)))
-        if self.inputs is None or not rounds:
+        if self.inputs is None or not rounds or self._stays_in_fp32(owner):
             return self._compute(owner, function, args, kwargs)
         # A model that computes its own loss must get its targets unrounded, as a criterion does.
         given = args, {k: v for k, v in kwargs.items() if "label" not in k and "target" not in k}
         if traced:
-            args, rounded = map_tensors(self._cast_input, given)
+            args, rounded = map_tensors(self._cast_input, given, DISTRIBUTIONS)
             return self._compute(owner, function, args, kwargs | rounded)
         copies = self._rounded_copies(given)
         args, rounded = copies.get(id(given), given)
         before = list(map(fingerprint, copies.values()))
-        result = self._compute(owner, function, args, kwargs | rounded)
+        watch = self.watch if copies and self.watch and self.watch.forwards_left > 0 else None
+        moved = watch.look(owner, given, copies) if watch else {}
+        try:
+            result = self._compute(owner, function, args, kwargs | rounded)
+        finally:  # the rounding may be why the forward has failed
+            if watch and moved:
+                spared = {id(x) for x in copies.values() if hasattr(x, _REACHED_ISLAND)}
+                watch.warn({key: text for key, text in moved.items() if key not in spared})
         if before != list(map(fingerprint, copies.values())):
             warnings.warn(_LOST_WRITE, stacklevel=3)
         return result
+
+    def _stays_in_fp32(self, owner: Any) -> bool:
+        """Other layers get their input as it is anyway, and their rule sees autocast's state."""
+        is_inside = isinstance(owner, nn.RNNBase) and scope.current_operands() is not None
+        return is_inside and regions.is_turned_off()
 
     def _compute(self, owner: Any, function: Function, args: Any, kwargs: Keywords) -> Any:
         autocast, outputs, operands = self.autocast, self.outputs, self.operands
@@ -97,9 +121,9 @@ class Casts(Stored, kind="casts"):
 
     def _rounded_copies(self, given: Any) -> dict[int, Any]:
         if not torch.is_inference_mode_enabled():
-            return copies_with(self._cast_input, given)
+            return copies_with(self._cast_input, given, DISTRIBUTIONS)
         with torch.inference_mode(False), torch.no_grad():  # or writes could not be seen
-            return copies_with(self._cast_input, given)
+            return copies_with(self._cast_input, given, DISTRIBUTIONS)
 
     def _cast_input(self, x: Tensor) -> Tensor:
         dtype = self.inputs
@@ -112,6 +136,8 @@ class Casts(Stored, kind="casts"):
             setattr(result, _UNROUNDED, x)
         elif dtype == torch.float32 and hasattr(x, _UNROUNDED):
             original = getattr(x, _UNROUNDED)
+            if not torch.compiler.is_compiling():
+                setattr(x, _REACHED_ISLAND, True)
             return torch.where(original.to(x.dtype) == x, original, result)
         return result
 

@@ -2,21 +2,27 @@
 
 import copy
 import dataclasses
+import weakref
 from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
 
 from amp_kit import _torch
 
 Entries = list[tuple[Any, Any]]
 Found = dict[int, tuple[Any, Entries]]
 Keys = dict[int, None]  # ids, in order
+Kinds = tuple[type, ...]
+
+# Their attributes are their entries. Each function here can be told to leave them `closed`.
+DISTRIBUTIONS = (Distribution, Transform)
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any, closed: Kinds = ()) -> Any:
     """Containers keep their type, and one in which nothing changes is returned itself.
 
     What was one object in several places still is. torch's pytree parts those, rebuilds every
@@ -25,13 +31,15 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if torch.compiler.is_compiling():
-        return _map_traced(function, value, [])[0]
-    return copies_with(function, value).get(id(value), value)
+        return _map_traced(function, value, closed, [])[0]
+    return copies_with(function, value, closed).get(id(value), value)
 
 
-def copies_with(function: Callable[[Tensor], Tensor], value: Any) -> dict[int, Any]:
+def copies_with(
+    function: Callable[[Tensor], Tensor], value: Any, closed: Kinds = ()
+) -> dict[int, Any]:
     """By the id of what it replaces: each changed tensor, and each container on the way to one."""
-    found, holders = _walk(value)
+    found, holders = _walk(value, closed)
     copies = {
         key: new
         for key, (old, _) in found.items()
@@ -62,12 +70,12 @@ def _changes(key: int, found: Found, outdated: Keys, copies: dict[int, Any]) -> 
     return {place: copies[id(item)] for place, item in entries if id(item) in copies}
 
 
-def _walk(value: Any) -> tuple[Found, dict[int, Keys]]:
+def _walk(value: Any, closed: Kinds = ()) -> tuple[Found, dict[int, Keys]]:
     """By id: each object with its entries, and the containers that hold it."""
     found: Found = {}
     holders: dict[int, Keys] = {id(value): {}}
     for item in (waiting := [value]):
-        found[id(item)] = item, (entries := _entries(item))
+        found[id(item)] = item, (entries := _entries(item, closed))
         for _, inner in entries:
             if id(inner) not in holders:
                 holders[id(inner)] = {}
@@ -77,7 +85,10 @@ def _walk(value: Any) -> tuple[Found, dict[int, Keys]]:
 
 
 def _map_traced(
-    function: Callable[[Tensor], Tensor], value: Any, done: list[tuple[Tensor, Tensor]]
+    function: Callable[[Tensor], Tensor],
+    value: Any,
+    closed: Kinds,
+    done: list[tuple[Tensor, Tensor]],
 ) -> tuple[Any, bool]:
     """Also says whether anything changed. After an `id`, torch.compile would compile each call."""
     if isinstance(value, Tensor):
@@ -89,8 +100,8 @@ def _map_traced(
             done.append((value, result))
         return result, result is not value
     changes = {}
-    for key, old in _entries(value):
-        new, changed = _map_traced(function, old, done)
+    for key, old in _entries(value, closed):
+        new, changed = _map_traced(function, old, closed, done)
         if changed:
             changes[key] = new
     if not changes:
@@ -115,13 +126,25 @@ def fingerprint(value: Any) -> Any:
     return [(key, id(item)) for key, item in _entries(value)]
 
 
-def _entries(value: Any) -> Entries:
+def places_in(value: Any) -> dict[int, str]:
+    """By id: the indexing that leads from `value` to each object inside it, as Python source."""
+    places = {id(value): ""}
+    for item, entries in _walk(value)[0].values():
+        for key, inner in entries:
+            step = f"[{key!r}]" if isinstance(item, (tuple, list, dict, UserDict)) else f".{key}"
+            places.setdefault(id(inner), places[id(item)] + step)
+    return places
+
+
+def _entries(value: Any, closed: Kinds = ()) -> Entries:
     if isinstance(value, (tuple, list)):
         return list(enumerate(value))
     if isinstance(value, (dict, UserDict)):
         return list(value.items())
     if hasattr(type(value), "__dataclass_fields__"):
         return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
+    if isinstance(value, DISTRIBUTIONS) and not isinstance(value, (nn.Module, *closed)):
+        return list(vars(value).items())
     return []
 
 
@@ -131,6 +154,12 @@ def _tuple_with(value: Any, changes: dict[Any, Any]) -> Any:
 
 
 def _shallow_copy(value: Any) -> Any:
+    if isinstance(value, DISTRIBUTIONS):
+        # copy.copy loses what an inverse transform inverts. A weak reference is a cached inverse.
+        twin = object.__new__(type(value))
+        for name, item in vars(value).items():
+            object.__setattr__(twin, name, None if isinstance(item, weakref.ref) else item)
+        return twin
     return type(value)(value) if type(value) in (list, dict) else copy.copy(value)
 
 

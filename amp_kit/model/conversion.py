@@ -30,13 +30,29 @@ _USUAL_DEPTH = 40  # of modules inside modules
 _FRAMES_ADDED = 8  # for each of them, at most
 
 
+def listed_models(model: Any, function: str) -> list[nn.Module]:
+    models = list(model) if isinstance(model, (list, tuple)) else [model]
+    for each in models:
+        if not isinstance(each, nn.Module):
+            raise TypeError(
+                f"{function} takes a model or a list of models, not {type(each).__name__}. "
+                "Pass the first of the three things that convert returned."
+            )
+    return models
+
+
+def bare(model: nn.Module) -> nn.Module:
+    """Without the wrappers of torch.compile and DDP. `keep_fp32` goes by this module's names."""
+    model = _torch.uncompiled(model)
+    is_wrapper = isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+    return bare(model.module) if is_wrapper else model  # type: ignore[arg-type]
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The module to convert, after checking that it can be."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    model = _torch.uncompiled(model)
-    if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
-        return unwrap(model.module)
+    model = bare(model)
     for module in model.modules():
         if vars(module).get(CONVERTED):
             raise ValueError(
@@ -72,7 +88,7 @@ def convert_forwards(
         if model not in islands and policy.autocast:
             root = replace(root, autocast=half)
         if model not in islands and policy.weights == "half" and policy.cast_inputs:
-            root = replace(root, inputs=half, feeds_islands=bool(islands))
+            root = replace(root, inputs=half, feeds_islands=bool(islands), watches_inputs=True)
         for module in _called_parts(model):
             casts[module] = _as_root(casts[module], root)
             roots.add(module)
@@ -84,7 +100,9 @@ def convert_forwards(
         if any(p.requires_grad for p in module.parameters(recurse=False)):
             vars(module)[CONVERTED] = True
         if _needs_entry(module, chosen):
-            forward.install(module, alike.setdefault(chosen, chosen), is_root=module in roots)
+            is_root = module in roots  # it counts its own forwards
+            shared = chosen if is_root else alike.setdefault(chosen, chosen)
+            forward.install(module, shared, is_root=is_root)
     return guards
 
 

@@ -70,7 +70,7 @@ def _kernel(rule: CastingRule, func: Function) -> Function:
     return dispatcher.never_compiled(kernel)
 
 
-@functools.partial(dispatcher.never_compiled, nor_its_callees=True)
+@dispatcher.never_compiled_at_all
 def apply_rule(rule: CastingRule, func: Function, args: Any, kwargs: Keywords) -> Any:
     """For a call that arrives while the key is on."""
     operands = thread.operands

@@ -9,7 +9,7 @@ import torch
 
 from amp_kit import _torch
 from amp_kit._torch import dispatcher
-from amp_kit.model import dispatch
+from amp_kit.model import dispatch, regions
 from amp_kit.model.casting import Function
 from amp_kit.model.operands import Operands, thread
 
@@ -26,17 +26,19 @@ def current_operands() -> Operands | None:
 
 
 @contextlib.contextmanager
-def eagerly(operands: Operands) -> Iterator[None]:
-    has_key, outer = dispatch.is_usable(), thread.operands
+def eagerly(operands: Operands, entered: int | None = None) -> Iterator[None]:
+    has_key, outer, outside = dispatch.is_usable(), thread.operands, regions.thread.outside
     earlier = dispatcher.spare_key_state() if has_key else dispatcher.OFF
     try:
         thread.operands = operands
+        if outer is not operands or entered is not None:
+            regions.begin_forward(entered or 0)
         if has_key:
             dispatcher.set_spare_key(dispatcher.ON)
         with contextlib.nullcontext() if has_key else operands:
             yield
     finally:
-        thread.operands = outer
+        thread.operands, regions.thread.outside = outer, outside
         if has_key:
             dispatcher.set_spare_key(earlier)
 
@@ -47,11 +49,31 @@ def run(operands: Operands, function: Function, /, *args: Any, **kwargs: Any) ->
             return function(*args, **kwargs)
     if traced_operands() is not None:
         return function(*args, **kwargs)
+    _begin_traced_forward()
     with operands:
         return function(*args, **kwargs)
+
+
+@_torch.constant_when_compiled
+def _begin_traced_forward() -> bool:
+    """Unless it is a compiled part of a forward that runs eagerly."""
+    if is_outermost := thread.operands is None:
+        regions.begin_forward(0)
+    return is_outermost
 
 
 def carried(function: Function) -> Function:
     """For a call during backward, under the rules that hold now."""
     operands = current_operands()
-    return function if operands is None else functools.partial(run, operands, function)
+    if operands is None:
+        return function
+    return functools.partial(_run_again, operands, regions.regions_entered(), function)
+
+
+def _run_again(
+    operands: Operands, entered: int, function: Function, /, *args: Any, **kwargs: Any
+) -> Any:
+    if torch.compiler.is_compiling():
+        return run(operands, function, *args, **kwargs)
+    with eagerly(operands, entered):
+        return function(*args, **kwargs)

@@ -14,7 +14,16 @@ from torch.utils.checkpoint import CheckpointFunction
 from amp_kit import _torch
 from amp_kit._torch import dispatcher, patches
 from amp_kit.formats import HALF_DTYPES
-from amp_kit.model import casting, casts, containers, dispatch, operations, scope, statistics
+from amp_kit.model import (
+    casting,
+    casts,
+    containers,
+    dispatch,
+    operations,
+    regions,
+    scope,
+    statistics,
+)
 from amp_kit.model.casting import Function, Keywords
 from amp_kit.model.containers import tensors_in
 from amp_kit.parallel.wrappers import subclasses_of
@@ -29,9 +38,9 @@ def install() -> None:
         for function in operations.WHOLE_FUNCTIONS:  # compiled by itself, it would miss its rule
             dispatcher.never_compiled(function)
     # At a model's own graph break, these run eagerly. Compiled apart, each would add a graph.
-    for module in (casting, casts, containers, scope, statistics, dispatcher, patches, _torch):
+    own = (casting, casts, containers, regions, scope, statistics)
+    for module in (*own, sys.modules[__name__], dispatcher, patches, _torch):
         dispatcher.never_compile_any_of(module)
-    dispatcher.never_compile_any_of(sys.modules[__name__])
     _follow_checkpoints()
     for function in subclasses_of(torch.autograd.Function):
         _follow_custom_fwd(function)

@@ -34,6 +34,9 @@ class HandShards:
         # If the mark does not say how the slices join, they still resume on the same layout.
         return None if marked is None else marked.dim or 0
 
+    def is_sliced(self, p: Tensor) -> bool:
+        return self._dim(p) is not None
+
     def survey(self, params: Iterable[Tensor]) -> None:
         """Learn the other ranks' slices of newly marked weights, in one collective."""
         new = {

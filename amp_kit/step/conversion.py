@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from amp_kit import _torch
 from amp_kit._stored import Stored
 from amp_kit.formats import HALF_DTYPES
+from amp_kit.model.lost_writes import WriteWatch
 from amp_kit.model.statistics import StatisticsGuard
 from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.shards import local
@@ -17,6 +18,7 @@ from amp_kit.recipe import Recipe
 from amp_kit.scalers import ConstantGradScaler
 from amp_kit.step.ddp import watch_for_wrapping
 from amp_kit.step.slot import Home, Slot, slot_of
+from amp_kit.step.twins import twins_among
 
 
 class Conversion(Stored, kind="conversion"):
@@ -26,6 +28,10 @@ class Conversion(Stored, kind="conversion"):
         self.shards = HandShards(recipe.groups)
         self.has_released = False
         self.guards: list[StatisticsGuard] = []
+        # Masters that a load has replaced since the last step, in case the half weights come back
+        # from a backup. They are on the host, where there is room.
+        self.displaced: dict[Slot, Tensor] = {}
+        self.writes = WriteWatch()
         self._slots: WeakValueDictionary[int, Slot] = WeakValueDictionary()
         self._kept: set[Slot] = set()
         self._by_storage: dict[int, list[int]] = {}  # the keys of `_slots`
@@ -42,7 +48,9 @@ class Conversion(Stored, kind="conversion"):
     def slot(self, p: Tensor) -> Slot:
         """For one of the model's own parameters."""
         slot = self.passing_slot(p)
-        self._kept.add(slot)
+        if slot not in self._kept:
+            self._kept.add(slot)
+            self.writes.add(slot)
         return slot
 
     def passing_slot(self, p: Tensor) -> Slot:
@@ -75,6 +83,8 @@ class Conversion(Stored, kind="conversion"):
 
     def full_precision(self, tensor: Tensor) -> Tensor:
         """A copy of a weight, which may also be given as `p.data` or as a state dict's entry."""
+        if twins_among([tensor]):
+            return tensor.detach().clone()
         if (slot := slot_of(tensor)) is not None:
             return slot.value()
         if tensor.dtype not in HALF_DTYPES:

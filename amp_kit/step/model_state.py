@@ -12,6 +12,7 @@ from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.step.conversion import Conversion
 from amp_kit.step.slot import slot_of
+from amp_kit.step.twins import original_of
 
 
 def follow_state(models: Iterable[nn.Module], conversion: Conversion) -> None:
@@ -41,13 +42,19 @@ class _Hook(Stored):
         return HandShards() if self._conversion is None else self._conversion.shards
 
 
+def serves_hand_shards(hook: object) -> bool:
+    if not isinstance(hook, _Hook):
+        return False
+    return any(p is not None and hook._shards.is_sliced(p) for p in hook._table.values())
+
+
 class AfterSave(_Hook, kind="after save"):
     def __call__(self, module: nn.Module, saved: dict[str, Any], prefix: str, _: Any) -> None:
         for name, p in _own_parameters(module, prefix).items():
             if (slot := slot_of(p)) is not None:
                 slot.follow_cast()  # the entry shares the weight's memory
             if name in saved and saved[name] is not p:  # as it is with keep_vars=True
-                saved[name] = self._shards.export(p, saved[name])
+                saved[name] = self._shards.export(original_of(p), saved[name])
 
 
 class BeforeLoad(_Hook, kind="before load"):
@@ -62,10 +69,11 @@ class BeforeLoad(_Hook, kind="before load"):
         for name, p in params.items():
             if not isinstance(saved.get(name), Tensor):
                 continue
-            value = saved[name] = self._shards.restore(p, saved[name])
+            value = saved[name] = self._shards.restore(original_of(p), saved[name])
             alike = value.shape == p.shape and is_dtensor(value) == is_dtensor(p)
             if alike and (slot := slot_of(p)) is not None:
                 slot.expect(value)
+                slot.conversion.writes.note_load(slot, value)
 
 
 def _own_parameters(module: nn.Module, prefix: str) -> dict[str, nn.Parameter]:

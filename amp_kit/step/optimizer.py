@@ -14,6 +14,7 @@ from typing_extensions import Self
 from amp_kit import _checks, _torch
 from amp_kit._stored import Stored
 from amp_kit.formats import HALF_DTYPES
+from amp_kit.model import lost_writes
 from amp_kit.ops.kernels.judge import NORM, SCALE, SKIP, clip_coefficient
 from amp_kit.parallel.groups import ParallelGroups
 from amp_kit.parallel.hand_shards import HandShards
@@ -35,6 +36,7 @@ from amp_kit.step.own_step import OwnStepper
 from amp_kit.step.skips import StepReport, explain_skips
 from amp_kit.step.slot import slot_of
 from amp_kit.step.stepper import Stepper
+from amp_kit.step.twins import Twin, open_twins, original_of, paused, refuse_twins, twins_among
 from amp_kit.step.wrapper import OptimizerWrapper, check_wrappable
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -43,10 +45,17 @@ _FIXED = ("fp32_grads", "master_weights", "state_dtype", "sync_buffers")
 
 
 def on_own_weights(method: _F) -> _F:
-    """Stand-ins may be in `param_groups`: an interrupt left them, or the caller is a step."""
+    """Stand-ins may be in `param_groups`: an interrupt left them, or the caller is a step.
+
+    Inside `full_precision` the method is refused.
+    """
 
     @functools.wraps(method)
     def call(self: "AMPOptimizer", /, *args: Any, **kwargs: Any) -> Any:
+        if open_twins:
+            refuse_twins(
+                self._gradients.parameters(), f"The optimizer's {method.__name__.strip('_')}"
+            )
         if self._stepper.exchange.shown is None:
             return method(self, *args, **kwargs)
         return self._stepper.set_aside(functools.partial(method, self, *args, **kwargs))
@@ -72,6 +81,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
     ) -> None:
         check_wrappable(optimizer)
         params = [p for group in optimizer.param_groups for p in group["params"]]
+        refuse_twins(params, "AMPOptimizer")
         check_optimizer(optimizer, any(p.dtype in HALF_DTYPES for p in params))
         conversion = next((slot.conversion for slot in map(slot_of, params) if slot), None)
         policy, half = Policy(), torch.bfloat16
@@ -124,7 +134,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
     def _adopt_groups(self, groups: list[dict[str, Any]]) -> None:
         slots = [self._gradients.slot(p) for group in groups for p in group["params"]]
         for slot in slots:
-            slot.master_option = self._recipe.policy.masters
+            slot.master_option, slot.skips = self._recipe.policy.masters, self._judge.skips
         self._checkpointer.take_up_earlier_load()
         for slot in slots:
             if slot.param.requires_grad:
@@ -147,6 +157,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         self._adopt_groups(added)
 
     def __getstate__(self) -> dict[str, Any]:
+        refuse_twins(self._gradients.parameters(), "Copying or pickling the optimizer")
         exchange = self._stepper.exchange
         return {
             "inner": self._inner,
@@ -199,8 +210,18 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         with self._scale.scaled_backward():
             return torch.autograd.backward(tensor, grad, **kwargs)
 
-    @on_own_weights
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if not (twins := self._twins()):
+            return self._zero_grad(set_to_none)
+        self._inner.zero_grad(set_to_none)
+        with paused(twins):
+            return self._zero_grad(set_to_none)
+
+    def _twins(self) -> list[Twin]:
+        return twins_among(self._gradients.parameters()) if open_twins else []
+
+    @on_own_weights
+    def _zero_grad(self, set_to_none: bool) -> None:
         self._inner.zero_grad(set_to_none)
         self._gradients.mark_zeroed()
 
@@ -245,7 +266,9 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         self._gradients.check_not_reverted()
         self._tell_schedulers()
-        loss, verdict = self._stepper.step(closure)
+        with lost_writes.own_writes(is_step=True):
+            loss, verdict = self._stepper.step(closure)
+        self._conversion.displaced.clear()
         self._conclude(verdict)
         return loss
 
@@ -275,7 +298,9 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
             average_([b for b in buffers if b.is_floating_point()], recipe.groups.data)
 
     def _call_own(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._stepper.call_own_method(method, args, kwargs)
+        refuse_twins(self._gradients.parameters(), f"The optimizer's {method.__name__}")
+        with lost_writes.own_writes(is_step=False):
+            return self._stepper.call_own_method(method, args, kwargs)
 
     def master(self, p: Tensor) -> Tensor:
         """A copy of one weight in full precision."""
@@ -294,7 +319,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
             if isinstance(value, Tensor) and value not in wide:
                 is_half_buffer = value.dtype in HALF_DTYPES and value in buffers
                 full = value.detach().float() if is_half_buffer else self.master(value)
-                wide[value] = self._shards.whole(value, full) if gather else full
+                wide[value] = self._shards.whole(original_of(value), full) if gather else full
         for key, value in state.items():
             if isinstance(value, Tensor):
                 state[key] = wide[value]
@@ -305,10 +330,9 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         if not self._stepper.exchange.is_running:
             self._stepper.exchange.hide()
         _torch.call_hooks(self, "state_dict_pre")
-        saved: dict[str, Any] = _torch.call_hooks(
-            self, "state_dict_post", self._checkpointer.save()
-        )
-        return saved
+        with paused(self._twins()):
+            saved = self._checkpointer.save()
+        return cast(dict[str, Any], _torch.call_hooks(self, "state_dict_post", saved))
 
     @on_own_weights
     @torch.no_grad()
@@ -316,6 +340,8 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         self._checkpointer.load(
             _torch.call_hooks(self, "load_state_dict_pre", copy.copy(state_dict))
         )
+        self._conversion.displaced.clear()
+        lost_writes.excuse(self._gradients.parameters())
         if self._recipe.state_dtype != torch.float32:  # such a run has no room for fp32 moments
             cast_state(self._inner, self._recipe.state_dtype)
         _torch.call_hooks(self, "load_state_dict_post")

@@ -75,6 +75,10 @@ class SkipCounter:
         self._logged, self._steps, self._scale = 0, 0, math.nan
         self._glimpse = _Glimpse()
 
+    @property
+    def counts(self) -> Tensor:
+        return self._counts
+
     def counts_on(self, device: torch.device) -> Tensor:
         if self._counts.device != device:
             self._counts = self._counts.to(device, widest_dtype(device))

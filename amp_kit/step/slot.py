@@ -8,8 +8,10 @@ from torch import Tensor
 
 from amp_kit import formats
 from amp_kit.formats import HALF_DTYPES, Format, Mastered, Plain
+from amp_kit.ops.kernels.update import rounding_noise
 from amp_kit.parallel.shards import is_laid_out_like, laid_out_like, local, sharded_like
 from amp_kit.step.arrivals import Arrivals
+from amp_kit.step.skips import SkipCounter
 from amp_kit.step.sums import Sum
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ class Slot:
         self._widened: Tensor | None = None
         self.sum = Sum(param)
         self.arrivals = Arrivals()
+        self.skips: SkipCounter | None = None  # of the optimizer that trains it
+        self._noisy_stores = 0
         self.is_released = False  # by `revert`
         _slots[id(param)] = self
 
@@ -57,12 +61,21 @@ class Slot:
         self.arrivals.stop()
         if slot_of(self.param) is self:
             del _slots[id(self.param)]
-        self.is_released = True
+        self.is_released, self.skips = True, None
+        self.conversion.displaced.pop(self, None)
         self.format, self.master, self._widened = Plain(self.param.dtype), None, None
 
     @property
     def name(self) -> str:
         return f"a weight of shape {tuple(self.param.shape)}" if not self.home else self.home.name
+
+    @property
+    def description(self) -> str:
+        return f"the weight {self.name!r}" if self.home else self.name
+
+    @property
+    def is_trained(self) -> bool:
+        return self.skips is not None and self.param.requires_grad
 
     @property
     def has_master(self) -> bool:
@@ -113,16 +126,51 @@ class Slot:
             master = laid_out_like(p, values.detach(), torch.float32)
             self.format, self.master, self._widened = Mastered(p.dtype), master, None
 
+    def writable_value(self) -> Tensor:
+        """`value`, in the master's own memory if that is whole. `store` takes it back."""
+        if self.master is None or not (self.has_whole_master and self.is_fit):
+            return self.value()
+        local(self.master).copy_(local(self.value()))
+        return self.master.detach()
+
+    def store(self, values: Tensor) -> None:
+        """Gives fp32 values to a half weight and its master. Neither moves in memory."""
+        p, wide = self.param, local(values)
+        wanted = formats.for_weight(self.master_option, p.dtype)
+        if self.has_master and self.is_fit:
+            first, second = wanted.encode(wide)
+            local(self.master).data.copy_(second)
+        else:
+            first, is_exact = wanted.encode(wide)[0], values.to(p.dtype).float().equal(values)
+            if wanted.needs_noise and not is_exact:  # to nearest, small writes would never count
+                self._noisy_stores += 1
+                count = wide.new_full((), -self._noisy_stores)  # apart from the steps' counts
+                first = wanted.encode(wide, rounding_noise(wide, count))[0]
+            elif self.master is not None or not is_exact:  # a frozen weight gets a master too
+                self.assign(values)
+        local(p).data.copy_(first)
+        self.conversion.displaced.pop(self, None)
+        if self.has_master and not self.is_fit:
+            self.fit()
+
     def expect(self, values: Tensor) -> None:
         """`values` are about to be copied into the weight. Keep the bits that it will lose."""
         self.follow_cast()
         if self.master is None or not self.has_master:
             return
+        displaced = self.conversion.displaced
+        if values.dtype != self.param.dtype and self not in displaced:
+            displaced[self] = local(self.value()).cpu()
         self.assign(self.master if self.has_whole_master else self.value())
+        master, values = self.master, values.to(self.master.device)
         if values.dtype != self.param.dtype:
-            master, values = self.master, values.to(self.master.device)
             # The master may have more bits still.
             master.copy_(torch.where(master.to(values.dtype) == values, master, values))
+        elif self in displaced and self._are_rounded(displaced[self], local(values).cpu()):
+            local(master).copy_(displaced.pop(self))
+
+    def _are_rounded(self, master: Tensor, values: Tensor) -> bool:
+        return master.shape == values.shape and self.format.decode(values, master).equal(master)
 
     def follow_cast(self) -> None:
         stored, behind = self._behind()

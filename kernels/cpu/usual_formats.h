@@ -56,6 +56,13 @@ struct UsualFormats<WriteBack> {
   using All = Codes<kFp16 | at<Fp32>(1), kBf16 | at<Fp32>(1)>;
 };
 
+template <>
+struct UsualFormats<Follow> {
+  template <class Weight>
+  static constexpr i64 kOf = at<Fp32>(0) | at<Weight>(1);
+  using All = Codes<kOf<Fp32>, kOf<Mastered<Fp16>>, kOf<Mastered<Bf16>>, kOf<Split>, kOf<Bf16>>;
+};
+
 template <class Gradient, class Weight, class Moment>
 constexpr i64 updating(int moments) {
   i64 formats = at<Gradient>(0) | at<Weight>(1);

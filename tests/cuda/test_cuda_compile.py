@@ -15,6 +15,7 @@ from amp_kit.ops import abi
 from amp_kit.ops.cuda import compiler, program
 from amp_kit.ops.cuda.catalog import USUAL_PROGRAMS, program_for, update_program
 from amp_kit.ops.kernels.axpby import AXPBY
+from amp_kit.ops.kernels.follow import Follow
 from amp_kit.ops.kernels.judge import JUDGE
 from amp_kit.ops.kernels.norm import NORM
 from amp_kit.ops.kernels.stand_ins import WRITE_BACK, Fill
@@ -34,6 +35,7 @@ PROGRAMS = [  # one of each kernel
     program_for(JUDGE),
     program_for(Fill(formats.Mastered(FP16)), FP16, None, None, FP32, FP32),
     program_for(WRITE_BACK, BF16, FP32),
+    program_for(Follow(formats.Mastered(BF16)), FP32),
 ]
 PROGRAMS += USUAL_PROGRAMS[-2:]  # split and stochastic
 EVERYWHERE = PROGRAMS[1:3]  # one that reduces and one that updates; the rest for sm_90 alone
@@ -51,6 +53,7 @@ def accesses_for_a_group(program):
         "axpby": (sum(each[:2]), each[2]),
         # The weight is read only for a stand-in, and an fp32 weight has none.
         "fill": (each[0] + (each[1] if each[4] else 0), each[0] + sum(each[3:])),
+        "follow": (sum(each), each[0]),
         "write_back": (sum(each), each[0]),
     }.get(program.kernel.name, (sum(each), sum(each[1:])))
 

@@ -10,7 +10,7 @@ from cuda_rig import build
 from cuda_rig.on_host import KERNELS
 from cuda_rig.sanitized import SanitizedCuda, SanitizerReport
 from cuda_rig.training import ADAMW, RMSPROP, SGD, Pair
-from workout import check_ops
+from workout import check_average, check_ops
 
 from amp_kit import ops
 from amp_kit.ops import backend
@@ -30,6 +30,7 @@ def train(optimizer):
 def test_no_kernel_has_a_memory_error():
     with SanitizedCuda("asan") as native, using(native):
         check_ops(CPU, torch.bfloat16)
+        check_average(CPU)
         train(ADAMW), train(SGD), train(RMSPROP)
         assert {name for name, _ in native._loaded} == set(KERNELS)
 

@@ -9,6 +9,7 @@ import sys
 import torch
 from cuda_rig.training import ADAMW, RMSPROP, SGD, Pair
 
+import amp_kit
 from amp_kit import ops
 from amp_kit.ops.cuda.program import CHUNK
 
@@ -40,6 +41,17 @@ def check_a_changing_plan(device):
         pair.train([False]).check()
 
 
+def check_average(device):
+    model = torch.nn.ParameterList(torch.randn(size, device=device) for size, _ in ROWS)
+    opt = amp_kit.convert(model, torch.optim.SGD(model.parameters()), dtype="bf16")[1]
+    ema = amp_kit.EMA(model, 0.75)
+    for average in ema.module:
+        average.zero_()
+    ema.update()
+    for average, p in zip(ema.module, model, strict=True):
+        assert average.equal(opt.master(p) / 4)
+
+
 def main(device):
     torch.manual_seed(0)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
@@ -48,6 +60,7 @@ def main(device):
         for optimizer in (ADAMW, SGD, RMSPROP):
             Pair(device, dtype, optimizer).train().check()
     check_a_changing_plan(device)
+    check_average(device)
     print(f"The ops and whole steps match torch on {device}.")
 
 

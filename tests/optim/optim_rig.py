@@ -15,6 +15,16 @@ import amp_kit
 
 INF, NAN = float("inf"), float("nan")
 
+FORMATS = {
+    "bf16": {},
+    "fp16": {"dtype": "fp16", "loss_scale": 64},
+    "split": {"master_weights": "split"},
+    "stochastic": {"master_weights": "stochastic"},
+    "torch": {"mode": "torch"},
+    "O3": {"mode": "apex", "opt_level": "O3"},
+}
+WITH_ALL_BITS = ["bf16", "fp16", "split", "torch"]
+
 
 class ForeignSGD(torch.optim.SGD):
     """A subclass has no fused rule."""
@@ -46,6 +56,17 @@ def loss_with(model, *grads):
 
 def _wide(p):
     return torch.promote_types(p.dtype, torch.float32)
+
+
+def in_format(name, model, lr=1e-4, optimizer=torch.optim.SGD, **options):
+    inner = optimizer(model.parameters(), lr=lr)
+    return Run(*amp_kit.convert(model, inner, **FORMATS[name], **options)[:2], inner)
+
+
+def network():
+    layers = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 4)
+    layers[4].weight = layers[3].weight
+    return nn.Sequential(*layers)
 
 
 def through_a_file(value):

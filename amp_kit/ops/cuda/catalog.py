@@ -6,6 +6,7 @@ from amp_kit import formats
 from amp_kit.ops import abi
 from amp_kit.ops.cuda.program import Program
 from amp_kit.ops.kernels.axpby import AXPBY
+from amp_kit.ops.kernels.follow import Follow
 from amp_kit.ops.kernels.judge import JUDGE
 from amp_kit.ops.kernels.norm import NORM
 from amp_kit.ops.kernels.stand_ins import WRITE_BACK, Fill
@@ -42,6 +43,7 @@ def _programs(dtype: torch.dtype) -> list[Program]:
         program_for(AXPBY, dtype, dtype, dtype),
         *(update_program(rule, dtype) for rule in RULES),
         *own_step,
+        program_for(Follow(formats.for_weight("fp32", dtype)), _FP32),
     ]
 
 

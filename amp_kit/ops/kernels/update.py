@@ -64,7 +64,7 @@ class Update(abi.Kernel):
         grads = list(_torch.foreach_mul(grads, -factor if settings.maximize else factor))
         before = factor.new_zeros(len(grads)) if counters[0] is None else torch.stack(counters)
         steps = before.to(args.verdict.dtype) + 1
-        noise = list(map(_noise, weights, steps)) if self.needs_noise else []
+        noise = list(map(rounding_noise, weights, steps)) if self.needs_noise else []
 
         new_weights, new_moments = self.rule.apply(settings, weights, grads, [*moments], steps)
         for k, values in enumerate((new_weights, *new_moments)):
@@ -83,7 +83,7 @@ class Update(abi.Kernel):
             yield UpdateArgs(example_verdict(device, skip), [self.rule.example])
 
 
-def _noise(weight: Tensor, step: Tensor) -> Tensor:
+def rounding_noise(weight: Tensor, step: Tensor) -> Tensor:
     """32 bits for each element, from its place in memory, its value and the step count."""
     places = torch.arange(weight.numel(), device=weight.device).int()
     without_gaps = torch.empty_like(weight, device="meta").stride()

@@ -1,0 +1,84 @@
+"""What it takes for a model under `fully_shard` to run on other weights, or to be copied."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+_PACKAGE = "torch.distributed.fsdp"
+_REGISTRIES = ("__composable_api_state_key", "__composable_api_registry_key")
+_HOOK_TABLES = (
+    *("_forward_pre_hooks", "_forward_hooks"),
+    *("_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
+
+
+def _sharded(modules: Iterable[nn.Module]) -> list[Any]:
+    kind = getattr(sys.modules.get(_PACKAGE), "FSDPModule", ())
+    return [module for module in modules if isinstance(module, kind)]
+
+
+def reshard(modules: Iterable[nn.Module]) -> None:
+    """After a forward, a module may still show its gathered weights."""
+    for module in _sharded(modules):
+        module.reshard()
+
+
+def _groups(modules: Iterable[nn.Module]) -> list[Any]:
+    found: list[Any] = []
+    for state in (module._get_fsdp_state() for module in _sharded(modules)):
+        many = getattr(state, "_fsdp_param_groups", None)
+        found += [state._fsdp_param_group] if many is None else many
+    return list(dict.fromkeys(filter(None, found)))
+
+
+@contextlib.contextmanager
+def gathering_afresh(modules: list[nn.Module]) -> Iterator[None]:
+    """FSDP keeps buffers in the dtype of its first forward. Inside, it makes new ones."""
+    groups = _groups(modules)
+    saved = [(vars(each), dict(vars(each))) for group in groups for each in group.fsdp_params]
+    try:
+        for attributes, _ in saved:
+            attributes.pop("_unsharded_param", None)
+            attributes.update(all_gather_outputs=[], unsharded_accumulated_grad=None)
+        yield
+    finally:
+        for attributes, earlier in saved:
+            attributes.clear()
+            attributes.update(earlier)
+        follow_weights(modules)
+
+
+@torch.no_grad()
+def follow_weights(modules: list[nn.Module]) -> None:
+    """Has FSDP take up the shards that the modules now hold, and their dtypes."""
+    for group in _groups(modules):
+        for each in group.fsdp_params:
+            each.reset_sharded_param()
+        group._init_mp_dtypes()
+
+
+@contextlib.contextmanager
+def hidden(modules: list[nn.Module]) -> Iterator[None]:
+    """Inside, the modules hold their shards and nothing else of FSDP, which refuses a deep copy."""
+    with contextlib.ExitStack() as undo:
+        for module in _sharded(modules):
+            undo.callback(setattr, module, "__class__", type(module))
+            module.__class__ = type(module).__bases__[1]
+        for attributes in map(vars, modules):
+            for name in [name for name in attributes if name.startswith(_REGISTRIES)]:
+                undo.callback(attributes.update, {name: attributes.pop(name)})
+            for name in _HOOK_TABLES:
+                table = attributes[name]
+                kept = type(table)(item for item in table.items() if not _is_fsdps(item[1]))
+                undo.callback(attributes.update, {name: table})
+                attributes[name] = kept
+        yield
+
+
+def _is_fsdps(hook: Any) -> bool:
+    hook = getattr(hook, "hook", hook)  # torch wraps those that run before a load
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_PACKAGE)

@@ -1,0 +1,202 @@
+"""`EMA`: an exponential moving average of a model's masters."""
+
+import copy
+import itertools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from amp_kit import _checks, _torch
+from amp_kit._stored import Stored
+from amp_kit._torch import fsdp
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.model.conversion import bare
+from amp_kit.model.plain import stripped
+from amp_kit.model.weights import flatten_rnns
+from amp_kit.parallel.hand_shards import HandShards
+from amp_kit.parallel.shards import is_dtensor, local
+from amp_kit.step.following import Following, Pair
+from amp_kit.step.slot import slot_of
+from amp_kit.step.twins import is_plain_float, original_of
+
+_VERSION = 1
+
+
+class EMA(Stored, kind="ema"):
+    """Keeps `module`, a plain fp32 copy of the model, as a moving average of its weights."""
+
+    @_checks.explains_keywords
+    def __init__(self, model: nn.Module, decay: float = 0.999) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"EMA takes a model, not {type(model).__name__}. Pass the first of the three "
+                "things that convert returned, or a part of it."
+            )
+        self.decay = _decay(decay)
+        self._model = bare(model)
+        self._module = _plain_copy(self._model).requires_grad_(False).eval()
+        self._forget_tables()
+
+    @property
+    def module(self) -> nn.Module:
+        return self._module
+
+    def _forget_tables(self) -> None:
+        self._following: Following | None = None
+        # Each module's dicts of parameters, buffers and children, and what they held.
+        self._tables: list[dict[str, Any]] = []
+        self._contents: list[Any] = []
+        self._captured: set[Following] = set()  # a graph goes on using their tables
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self._model, "module": self.module, "decay": self.decay}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._model, self._module, self.decay = state["model"], state["module"], state["decay"]
+        self._forget_tables()
+
+    @_torch.outside_compile
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def update(self, decay: float | None = None) -> None:
+        """Moves each average by `1 - decay` of its way to the master, and copies the buffers.
+
+        After a skipped step it does nothing, unless the decay is 0, which asks for a copy.
+        """
+        decay = _decay(self.decay if decay is None else decay)
+        if not self._finds_the_same():
+            fsdp.reshard(self._model.modules())
+        if self._following is None or not self._finds_the_same() or not self._following.holds():
+            self._following = None
+            self._following = Following(_pairs(self.module, self._model))
+            modules = (*self.module.modules(), *self._model.modules())
+            self._tables = [table for module in modules for table in _torch.tables_of(module)]
+            self._contents = self._read_tables()
+        if self._following.is_captured or _torch.is_capturing_graph():
+            self._captured.add(self._following)
+        self._following.run(1 - decay, heeds_skips=decay > 0)
+
+    def _read_tables(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+
+    def _finds_the_same(self) -> bool:
+        now = self._read_tables()
+        return len(now) == len(self._contents) and all(map(operator.is_, now, self._contents))
+
+    def state_dict(self) -> dict[str, Any]:
+        """As with a module's, its tensors are the live ones."""
+        averages = self.module.state_dict()
+        for name, (shards, p) in self._hand_shards().items():
+            averages[name] = shards.export(p, averages[name])
+        return {"version": _VERSION, "decay": self.decay, "module": averages}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if not isinstance(state_dict, Mapping) or set(state_dict) != {"version", "decay", "module"}:
+            raise ValueError(
+                "This is not what EMA.state_dict() returns. To start the average from a model's "
+                "weights, pass those to ema.module.load_state_dict."
+            )
+        if state_dict["version"] > _VERSION:
+            raise ValueError(
+                f"The average has format version {state_dict['version']}, and this amp_kit reads "
+                f"up to {_VERSION}. Upgrade amp_kit."
+            )
+        decay, averages = _decay(state_dict["decay"]), copy.copy(state_dict["module"])
+        for name, (shards, p) in self._hand_shards().items():
+            if name in averages:
+                averages[name] = shards.restore(p, averages[name])
+        _check_alike(averages, self.module.state_dict())
+        self.module.load_state_dict(averages)
+        self.decay = decay
+
+    def _hand_shards(self) -> dict[str, tuple[HandShards, Tensor]]:
+        found = {}
+        for name, p in self._model.named_parameters(remove_duplicate=False):
+            slot = slot_of(original_of(p))
+            if slot is not None and slot.conversion.shards.is_sliced(slot.param):
+                found[name] = slot.conversion.shards, slot.param
+        return found
+
+
+def _decay(value: object) -> float:
+    decay = _checks.number("decay", value)
+    if not 0 <= decay <= 1:
+        raise ValueError(
+            f"decay must be between 0 and 1, not {value!r}. It is the share of the average that an "
+            "update keeps, such as 0.999."
+        )
+    return decay
+
+
+def _check_alike(saved: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+    """torch's loader would say so too, but only after it has loaded the rest."""
+    for name in (*own, *saved):
+        theirs, ours = (getattr(x.get(name), "shape", name in x) for x in (saved, own))
+        if theirs != ours:
+            raise ValueError(
+                f"The saved average and this one differ in {name!r}. Build the EMA from the same "
+                "model as the one that was saved."
+            )
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _plain_copy(model: nn.Module) -> nn.Module:
+    modules = list(model.modules())
+    fsdp.reshard(modules)
+    memo: dict[int, Any] = {}
+    for module in modules:
+        for name, tensor in _torch.own_tensors(module).items():
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise ValueError(f"{name!r} has no values yet. Initialize the model before EMA.")
+            if id(tensor) not in memo and is_plain_float(tensor):
+                values = _in_full_precision(tensor)
+                is_weight = isinstance(tensor, nn.Parameter)
+                memo[id(tensor)] = nn.Parameter(values, False) if is_weight else values
+            if is_dtensor(tensor):
+                mesh = tensor.device_mesh  # type: ignore[attr-defined]
+                memo[id(mesh)] = mesh
+        for value in vars(module).values():
+            if isinstance(value, getattr(dist, "ProcessGroup", ())):
+                memo[id(value)] = value
+            elif isinstance(value, Tensor) and not value.is_leaf:  # as weight_norm leaves one
+                memo[id(value)] = _in_full_precision(value)
+    with stripped(modules), fsdp.hidden(modules):
+        module = copy.deepcopy(model, memo)
+    flatten_rnns(module.modules())
+    return module
+
+
+def _in_full_precision(tensor: Tensor) -> Tensor:
+    if (slot := slot_of(tensor)) is not None:
+        return slot.value()
+    return tensor.detach().float() if tensor.dtype in HALF_DTYPES else tensor.detach().clone()
+
+
+def _pairs(copied: nn.Module, model: nn.Module) -> list[Pair]:
+    pairs: dict[int, Pair] = {}
+    modules = dict(copied.named_modules(remove_duplicate=False))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        mine = _torch.own_tensors(modules[prefix]) if prefix in modules else {}
+        for key, source in _torch.own_tensors(module).items():
+            average, is_weight = mine.get(key), isinstance(source, nn.Parameter)
+            if average is None or not _is_like(average, source):
+                if is_weight or prefix not in modules:
+                    name = f"{prefix}.{key}".lstrip(".")
+                    raise RuntimeError(
+                        f"The model's {name!r} was added, resized or sharded after its EMA was "
+                        "made. Make the EMA once the model has its final form."
+                    )
+                average = _in_full_precision(source)  # such as a cache that has grown
+                modules[prefix].register_buffer(key, average, key in module.state_dict())
+            if is_plain_float(source) or not is_weight:  # a quantized weight is never trained
+                pairs.setdefault(id(average), Pair(average, source, not is_weight))
+    return list(pairs.values())
+
+
+def _is_like(average: Tensor, source: Tensor) -> bool:
+    return average.shape == source.shape and local(average).shape == local(source).shape

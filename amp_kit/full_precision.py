@@ -1,0 +1,95 @@
+"""`full_precision`: a block in which a converted model is its plain fp32 self."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from amp_kit import _torch
+from amp_kit._torch import fsdp
+from amp_kit.model import lost_writes
+from amp_kit.model.conversion import listed_models
+from amp_kit.model.plain import is_our_hook, stripped
+from amp_kit.step.model_state import serves_hand_shards
+from amp_kit.step.twins import Twin, can_have_twin
+
+_Models = TypeVar("_Models")
+Place = tuple[nn.Module, str]
+
+
+@contextlib.contextmanager
+def full_precision(model: _Models) -> Iterator[_Models]:
+    """Inside, the model or list of models is plain fp32, with the values of its masters.
+
+    What is written to its weights there becomes the masters, also if the block ends in an error.
+    """
+    models = listed_models(model, "full_precision")
+    modules = _modules(models)
+    fsdp.reshard(modules)
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(stripped(modules, _makes_it_converted))
+        undo.enter_context(fsdp.gathering_afresh(modules))
+        undo.enter_context(_twins_in_place(models))
+        fsdp.follow_weights(modules)
+        undo.callback(fsdp.reshard, modules)
+        for module in modules:
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                undo.enter_context(module.no_sync())  # it would wait for the originals' gradients
+        yield model
+
+
+def _modules(models: list[nn.Module]) -> list[nn.Module]:
+    return list(dict.fromkeys(module for model in models for module in model.modules()))
+
+
+def _makes_it_converted(hook: Any) -> bool:
+    """Without their hooks, a distributed checkpoint would take hand-made shards for replicas."""
+    return is_our_hook(hook) and not serves_hand_shards(hook)
+
+
+@contextlib.contextmanager
+def _twins_in_place(models: list[nn.Module]) -> Iterator[None]:
+    before = _tensors(_modules(models))
+    twins: dict[int, Twin] = {}  # by the id of the original
+    with contextlib.ExitStack() as undo:
+        undo.callback(lost_writes.excuse, before.values())
+        with torch.inference_mode(False), torch.no_grad():
+            for tensor in before.values():
+                if can_have_twin(tensor):
+                    twins[id(tensor)] = twin = Twin(tensor)
+                    undo.callback(torch.inference_mode(False)(twin.close))
+                    twin.open()
+        undo.callback(_put_originals_back, models, before, twins)
+        for (module, name), tensor in before.items():
+            if id(tensor) in twins:
+                setattr(module, name, twins[id(tensor)].tensor)
+        yield
+
+
+def _tensors(modules: list[nn.Module]) -> dict[Place, Tensor]:
+    return {
+        (module, name): tensor
+        for module in modules
+        for name, tensor in _torch.own_tensors(module).items()
+    }
+
+
+def _put_originals_back(
+    models: list[nn.Module], before: dict[Place, Tensor], twins: dict[int, Twin]
+) -> None:
+    """Wherever their twins now are, since surgery may have moved, tied or replaced those."""
+    now = _tensors(list(dict.fromkeys([*(module for module, _ in before), *_modules(models)])))
+    by_tensor = {id(twin.tensor): twin for twin in twins.values()}
+    present = set(map(id, now.values()))
+    for place, tensor in now.items():
+        # A new tensor in an old one's place is a write, as from load_state_dict(assign=True).
+        twin = twins.get(id(before.get(place)))
+        is_new = id(tensor) not in by_tensor and id(tensor) not in twins
+        if twin and is_new and id(twin.tensor) not in present and twin.adopt(tensor):
+            by_tensor[id(tensor)] = twin
+    for (module, name), tensor in now.items():
+        if (twin := by_tensor.get(id(tensor))) is not None:
+            twin.pause()
+            setattr(module, name, twin.original)

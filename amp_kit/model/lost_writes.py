@@ -1,0 +1,272 @@
+"""Names small writes to half weights that come again and again, since rounding loses those.
+
+It watches the first steps after a conversion or a copy. Versions show which weights are written to,
+and only those are ever read, so other programs never wait for the device.
+"""
+
+import contextlib
+import functools
+import itertools
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
+
+from amp_kit import _torch
+from amp_kit._torch import dispatcher, patches
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.ops.rows import storage_is_short
+from amp_kit.parallel.shards import local
+
+_STEPS_WATCHED, _STEPS_FOR_SUSPECTS = 8, 40
+_MOST_SUSPECTS, _SAMPLE_LENGTH = 16, 256
+_SMALL = 1 / 16  # of the weight's largest magnitude
+_watches: "weakref.WeakSet[WriteWatch]" = weakref.WeakSet()  # those that are still open
+_slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()  # by weight
+
+
+class Slot(Protocol):
+    """What is known of a weight."""
+
+    param: Tensor
+    master_option: Any
+    is_released: bool
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def is_trained(self) -> bool: ...
+
+
+@dataclass
+class _Writes:
+    """To one weight. All but the counts are about the time since the last look."""
+
+    version: int | None = None  # None: whatever comes next is fine
+    views: deque[Tensor] = field(default_factory=lambda: deque(maxlen=8))  # from `.data`
+    was_assigned: bool = False
+    sample: Tensor | None = None
+    address: int = 0  # of the sample
+    count: int = 0
+    lossy: int = 0
+
+
+class WriteWatch:
+    """For the weights of one conversion. It warns once."""
+
+    def __init__(self) -> None:
+        self._weights: dict[Slot, _Writes] = {}
+        self._steps = 0
+        _watches.add(self)
+        _install_hooks()
+
+    def add(self, slot: Slot) -> None:
+        _slots[id(slot.param)] = slot
+        if self in _watches:
+            self._weights[slot] = _Writes()
+
+    def excuse(self, slot: Slot) -> None:
+        if slot in self._weights:
+            self._weights[slot].version = None
+
+    def ignore(self, slot: Slot) -> None:
+        self._weights.pop(slot, None)
+
+    def ignore_torchs_own(self, models: list[nn.Module]) -> None:
+        """An embedding with a `max_norm` writes to its weight in each forward."""
+        for module in (module for model in models for module in model.modules()):
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
+                for slot in _slots_of(module.parameters()):
+                    self.ignore(slot)
+
+    def note_load(self, slot: Slot, values: Tensor) -> None:
+        """Only an average that was itself computed in half has lost something."""
+        if slot.is_trained or values.dtype not in HALF_DTYPES:
+            self.excuse(slot)
+
+    def note_data(self, slot: Slot, view: Tensor | None) -> None:
+        """`.data` has a version of its own. Without a view, it was assigned."""
+        if (writes := self._weights.get(slot)) is None or writes.version is None:
+            return
+        if view is None:
+            writes.was_assigned = True
+            writes.views.clear()  # they would keep the old memory alive
+        elif not view.is_inference():
+            writes.views.append(view)
+
+    def remember(self) -> None:
+        room = _MOST_SUSPECTS
+        for slot, writes in self._weights.items():
+            writes.version = _torch.version(slot.param) if _can_lose(slot) else None
+            writes.was_assigned, writes.sample = False, None
+            writes.views.clear()
+            if writes.count > 1 and writes.version is not None and (room := room - 1) >= 0:
+                writes.sample = _sample(slot)
+                writes.address = 0 if writes.sample is None else local(slot.param).data_ptr()
+
+    def judge(self) -> None:
+        for slot, writes in self._weights.items():
+            if writes.version is None or not _can_lose(slot):
+                continue
+            directly = _torch.version(slot.param) != writes.version
+            if not (directly or writes.was_assigned or any(map(_torch.version, writes.views))):
+                continue
+            writes.count += 1
+            if directly and slot.is_trained:
+                _excuse_clamps(type(slot.param))
+            if writes.sample is not None and (new := _sample(slot)) is not None:
+                was_moved = local(slot.param).data_ptr() != writes.address  # as by offloading
+                writes.lossy += _is_lossy(slot, writes.sample, new, directly and not was_moved)
+            if writes.lossy > 1:
+                self._close()
+                warnings.warn(_warning(slot), stacklevel=2)
+                return
+
+    def count_step(self) -> None:
+        self._steps += 1
+        if self._steps >= _STEPS_WATCHED:
+            self._weights = {slot: x for slot, x in self._weights.items() if x.count}
+            if not self._weights or self._steps >= _STEPS_FOR_SUSPECTS:
+                self._close()
+
+    def _close(self) -> None:
+        _watches.discard(self)
+        self._weights = {}
+
+
+def own_writes(*, is_step: bool) -> contextlib.AbstractContextManager[None]:
+    """Goes around an optimizer's writes. Those since the last such block are judged first."""
+    is_idle = not _watches or _torch.is_capturing_graph()
+    return contextlib.nullcontext() if is_idle else _judging(is_step)
+
+
+@contextlib.contextmanager
+def _judging(is_step: bool) -> Iterator[None]:
+    try:
+        for watch in list(_watches):
+            watch.judge()
+            if is_step:
+                watch.count_step()
+        yield
+    finally:
+        for watch in list(_watches):
+            watch.remember()
+
+
+@dispatcher.never_compiled_at_all
+def look() -> None:
+    with own_writes(is_step=False):
+        pass
+
+
+@dispatcher.never_compiled_at_all
+def excuse(weights: Iterable[Tensor]) -> None:
+    for slot in _slots_of(weights) if _watches else ():
+        for watch in list(_watches):
+            watch.excuse(slot)
+
+
+def _slots_of(weights: Iterable[Tensor]) -> list[Slot]:
+    return list(filter(None, map(_slots.get, map(id, weights))))
+
+
+def _can_lose(slot: Slot) -> bool:
+    """One that is trained without masters loses its steps too, and the user has chosen that."""
+    p = slot.param
+    if p.dtype not in HALF_DTYPES or slot.is_released or p.is_inference():
+        return False
+    return bool(slot.master_option) or not slot.is_trained
+
+
+def _sample(slot: Slot) -> Tensor | None:
+    weight = local(slot.param)
+    if type(weight) not in _torch.PLAIN_TYPES or weight.layout != torch.strided or weight.is_meta:
+        return None
+    length = min(weight.numel(), _SAMPLE_LENGTH)
+    if not length or storage_is_short(weight, length):
+        return None
+    sample: Tensor = weight.detach().as_strided((length,), (1,))
+    return sample.to("cpu", torch.float32)
+
+
+def _is_lossy(slot: Slot, old: Tensor, new: Tensor, directly: bool) -> bool:
+    if new.shape != old.shape or not (new - old).abs().max() <= _SMALL * old.abs().max():
+        return False
+    if not slot.is_trained:  # a copy of the whole weight that it follows loses nothing
+        alike = (
+            x for x in list(_slots.values()) if x.is_trained and x.param.shape == slot.param.shape
+        )
+        sources = [sample for sample in map(_sample, alike) if sample is not None]
+        return bool(sources) and not any(new.equal(x) or old.equal(x) for x in sources)
+    # A mask or a clamp leaves each element alone, or gives it a value that is meant to be exact.
+    written = new[new != old]
+    if not len(written):  # through `.data`, there is no telling it from a clamp
+        return directly and bool(local(slot.param).all())
+    is_exact = written == 0
+    if not directly or new.min() < new.max():
+        is_exact |= (written == new.min()) | (written == new.max())
+    return not is_exact.all()
+
+
+def _warning(slot: Slot) -> str:
+    what = slot.description
+    if slot.is_trained:
+        return (
+            f"Between steps, something keeps making small writes to {what}. Rounding loses them, "
+            "or else the low bits of the master. Make them inside "
+            "`with amp_kit.full_precision(model):`."
+        )
+    return (
+        f"No optimizer trains {what}, but it keeps getting small writes, as in a target network or "
+        "a teacher. Half precision loses those, so it falls behind. Use amp_kit.EMA(model), which "
+        "keeps an average in fp32, or make each update inside `with amp_kit.full_precision(...)`."
+    )
+
+
+@functools.cache
+def _excuse_clamps(kind: type) -> None:
+    """A clamp within its bounds looks just like a write that was lost, and is common."""
+
+    def excusing(clamp: Any) -> Any:
+        @functools.wraps(clamp)
+        def method(weight: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            excuse([weight])
+            return clamp(weight, *args, **kwargs)
+
+        return method
+
+    for name in ("clamp_", "clip_", "clamp_min_", "clamp_max_"):
+        setattr(kind, name, excusing(getattr(kind, name)))
+
+
+@functools.cache
+def _install_hooks() -> None:
+    nn.modules.module.register_module_module_registration_hook(_on_new_child)
+    patches.on_parameter_data(_on_data)
+
+
+@dispatcher.never_compiled_at_all
+def _on_data(p: Tensor, view: Tensor | None) -> None:
+    if _watches and (slot := _slots.get(id(p))) is not None:
+        for watch in list(_watches):
+            watch.note_data(slot, view)
+
+
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if not isinstance(parent, AveragedModel) or name != "module" or child is None:
+        return
+    if slots := list(filter(_can_lose, _slots_of(child.parameters()))):
+        for watch, slot in itertools.product(_watches, slots):
+            watch.ignore(slot)
+        warnings.warn(
+            "This AveragedModel has half weights, which lose small updates, so the average falls "
+            "behind. Use amp_kit.EMA(model), which keeps it in fp32.",
+            stacklevel=4,
+        )

@@ -1,0 +1,42 @@
+"""Finds the regions in which a forward asks for fp32, with `torch.autocast(enabled=False)`.
+
+With half weights autocast is off anyway, so all that such a region changes is how deeply autocast's
+contexts are nested. torch.compile reads that depth while it traces.
+"""
+
+import threading
+
+import torch
+
+from amp_kit import _torch
+
+
+class _Thread(threading.local):
+    outside: int | None = None  # the depth at which the running forward began
+
+    def __reduce__(self) -> str:
+        return "thread"
+
+
+thread = _Thread()
+
+
+def _depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+@_torch.constant_when_compiled
+def regions_entered() -> int:
+    """Since the forward began. A context around the whole model is not among them."""
+    return 0 if thread.outside is None else _depth() - thread.outside
+
+
+def begin_forward(entered: int) -> None:
+    """A recomputation begins inside the regions that its first run had entered."""
+    thread.outside = _depth() - entered
+
+
+def is_turned_off() -> bool:
+    """For an operation on whose device autocast is not on."""
+    return regions_entered() > 0
