@@ -4,6 +4,7 @@ Those pickles name its modules and classes. Each name here is either what took i
 record that only holds the old state until `_Setup.migrate` has read it.
 """
 
+import dataclasses
 import functools
 import sys
 from types import ModuleType
@@ -74,6 +75,8 @@ def _migrate_forward(self: Forward, target: Any, casts: Casts, override: Any) ->
     if casts.autocast in HALF_DTYPES and casts.operands is not None:
         casts.operands.autocast, casts.operands.outputs = casts.autocast, casts.outputs
     self.__setstate__({"module": target, "override": override})
+    if casts.inputs in HALF_DTYPES and casts.outputs is not None:
+        casts = dataclasses.replace(casts, watches_inputs=True)
     # Pickle goes on to add the module's stored attributes.
     forward.install(target, casts, is_root=casts.outputs is not None or casts.inputs in HALF_DTYPES)
 

@@ -13,14 +13,13 @@ from torch import Tensor, nn
 from amp_kit import _checks, _torch
 from amp_kit._stored import Stored
 from amp_kit._torch import fsdp
-from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.conversion import bare
 from amp_kit.model.plain import stripped
 from amp_kit.model.weights import flatten_rnns
 from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.shards import is_dtensor, local
 from amp_kit.step.following import Following, Pair
-from amp_kit.step.slot import slot_of
+from amp_kit.step.slot import full_value, slot_of
 from amp_kit.step.twins import is_plain_float, original_of
 
 _VERSION = 1
@@ -154,7 +153,7 @@ def _plain_copy(model: nn.Module) -> nn.Module:
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise ValueError(f"{name!r} has no values yet. Initialize the model before EMA.")
             if id(tensor) not in memo and is_plain_float(tensor):
-                values = _in_full_precision(tensor)
+                values = full_value(tensor)
                 is_weight = isinstance(tensor, nn.Parameter)
                 memo[id(tensor)] = nn.Parameter(values, False) if is_weight else values
             if is_dtensor(tensor):
@@ -164,17 +163,11 @@ def _plain_copy(model: nn.Module) -> nn.Module:
             if isinstance(value, getattr(dist, "ProcessGroup", ())):
                 memo[id(value)] = value
             elif isinstance(value, Tensor) and not value.is_leaf:  # as weight_norm leaves one
-                memo[id(value)] = _in_full_precision(value)
+                memo[id(value)] = full_value(value)
     with stripped(modules), fsdp.hidden(modules):
         module = copy.deepcopy(model, memo)
     flatten_rnns(module.modules())
     return module
-
-
-def _in_full_precision(tensor: Tensor) -> Tensor:
-    if (slot := slot_of(tensor)) is not None:
-        return slot.value()
-    return tensor.detach().float() if tensor.dtype in HALF_DTYPES else tensor.detach().clone()
 
 
 def _pairs(copied: nn.Module, model: nn.Module) -> list[Pair]:
@@ -191,7 +184,7 @@ def _pairs(copied: nn.Module, model: nn.Module) -> list[Pair]:
                         f"The model's {name!r} was added, resized or sharded after its EMA was "
                         "made. Make the EMA once the model has its final form."
                     )
-                average = _in_full_precision(source)  # such as a cache that has grown
+                average = full_value(source)  # such as a cache that has grown
                 modules[prefix].register_buffer(key, average, key in module.state_dict())
             if is_plain_float(source) or not is_weight:  # a quantized weight is never trained
                 pairs.setdefault(id(average), Pair(average, source, not is_weight))

@@ -1,8 +1,11 @@
 import runpy
 import sys
+from functools import partial
 
 import pytest
 import torch
+
+import amp_kit
 
 ACCURATE = [f"{m} {d}" for m in ("naive", "torch", "O1", "O2") for d in ("bf16", "fp16")]
 
@@ -36,6 +39,22 @@ def test_every_mode_trains_digits_as_fp32_does(example):
     # The task must be one where masters matter, or the check above says little.
     assert losses["plain bf16"] > 1.02 * losses["fp32"]
     assert max(losses["O3 bf16"], losses["O3 fp16"]) < 0.5
+
+
+@pytest.mark.parametrize("name", ["digits.py", "text.py"])
+def test_diagnose_raises_no_alarm_early_or_later(name, request, monkeypatch):
+    monkeypatch.syspath_prepend(folder := request.config.rootpath / "examples")
+    task = runpy.run_path(str(folder / name))["task"]()
+    model, batches = task.model(), task.batches()
+    opt = amp_kit.convert(model, torch.optim.AdamW(model.parameters(), task.learning_rate))[1]
+    for step, (x, y) in zip(range(31), batches, strict=False):
+        loss = partial(lambda x, y: torch.nn.functional.cross_entropy(model(x), y), x, y)
+        if step % 30 == 0:
+            report = amp_kit.diagnose(model, loss, opt)
+            assert report.fault is None and report.cosine > 0.999
+        opt.backward(loss())
+        opt.step()
+        opt.zero_grad()
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ BaseGradScaler(initial_scale, verbose=False)
 ConstantGradScaler(initial_scale, verbose=False)
 DynamicGradScaler(initial_scale=65536, growth_factor=2, backoff_factor=0.5, growth_interval=1000,
     min_scale=None, max_scale=None, hysteresis=2, verbose=False)
+EMA(model, decay=0.999)
 FP16Optimizer(optimizer, grad_scaler, verbose=False, clip_grad_norm=0, dp_process_group=None,
     mp_process_group=None)
 GradScaler(device='cuda', init_scale=65536.0, growth_factor=2.0, backoff_factor=0.5,
@@ -38,6 +39,7 @@ convert_to_naive_amp(model, optimizer, amp_config=None)
 convert_to_torch_amp(model, optimizer, criterion=None, amp_config=None)
 count_zeros_fp32(parameters, *, groups=None)
 diagnose(model, closure, optimizer=None, *, dtype=None, loss_scale=None)
+full_precision(model)
 mark_sharded(p, dim, num_partitions=None)
 mark_tied_copy(p)
 ops

@@ -7,6 +7,7 @@ from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from amp_kit._torch.patches import after_init
 
@@ -21,6 +22,19 @@ is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
 is_in_transform = torch._C._are_functorch_transforms_active
 # Their operators have no kernels that care for dtypes, or take objects that Python cannot pass on.
 _OWN_NAMESPACES = ("prim", "quantized", "c10d", "_", "fsdp", "profiler", "inductor", "symm_mem")
+
+
+class Mode(TorchDispatchMode):
+    """Sees each operator below autograd, in backward passes too."""
+
+    supports_higher_order_operators = True
+
+
+def arguments_of(operator: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[str]]:
+    """A call's arguments by name, and the names of those that it writes to."""
+    arguments = operator._schema.arguments
+    named = {each.name: value for each, value in zip(arguments, args, strict=False)} | kwargs
+    return named, [each.name for each in arguments if each.is_write]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Finds where one batch leaves a half dtype's range, and what would keep it inside."""
+"""Finds where a half dtype's range or its rounding harms one batch, and what would cure that."""
 
 from amp_kit.diagnosis.run import diagnose
 

@@ -1,30 +1,97 @@
 """Looks for options under which the batch is sound. Only those that were run are offered."""
 
+import glob
 import math
+import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from amp_kit.diagnosis.findings import Effect
 from amp_kit.diagnosis.probe import Event, is_leaf
+from amp_kit.diagnosis.rounding import find_cure
 from amp_kit.diagnosis.trials import Options, Trials
+from amp_kit.model.islands import Islands
+from amp_kit.policy import dtype_name
+from amp_kit.step.slot import slot_of
 
 _MOST_ROUNDS = 32
+_FIRST_DYNAMIC_SCALE = 2.0**16
 _EXPONENTS = (-24, 64)  # of the scales to try
 
 
-def find_fixes(trials: Trials, present: Options) -> list[dict[str, Any]]:
-    """Each is a set of options for `convert`."""
-    fixes: list[dict[str, Any]] = []
-    if (found := _in_the_same_dtype(trials, present)) is not None:
-        fixes.append({})
-        if found.islands:
-            fixes[-1]["keep_fp32"] = trials.patterns(trials.outcome(found).fp32)
-        if found.scale != present.scale:
-            fixes[-1]["loss_scale"] = found.scale
-    if present.dtype == torch.float16 and trials.outcome(Options(torch.bfloat16, 1.0)).is_sound:
-        fixes.append({"dtype": "bf16", "loss_scale": 1.0})
-    return fixes
+class Fix(NamedTuple):
+    options: dict[str, Any]  # for `convert`
+    effect: Effect
+
+
+def find_fixes(trials: Trials, present: Options) -> list[Fix]:
+    found = [_without_harm(trials, _in_the_same_dtype(trials, present))]
+    if present.dtype == torch.float16:
+        found.append(_without_harm(trials, Options(torch.bfloat16, 1.0)))
+    elif present.dtype == torch.bfloat16:
+        found.append(_in_fp16(trials))
+    sound = (each for each in found if each is not None and trials.outcome(each).is_sound)
+    return [_as_fix(trials, present, each) for each in sound]
+
+
+def _without_harm(trials: Trials, options: Options | None) -> Options | None:
+    if options is None or not trials.outcome(options).is_sound or not trials.is_harmed(options):
+        return options
+    cure = find_cure(trials, options)
+    return cure and cure.options
+
+
+def _in_fp16(trials: Trials) -> Options | None:
+    """It has three more bits, and is offered if that is all it takes."""
+    options = Options(torch.float16, _FIRST_DYNAMIC_SCALE)
+    if not trials.fits_fp16 or _forward_overflows(trials, options):
+        return None
+    if not trials.outcome(options).is_sound:
+        options = _rescale(trials, options)
+    return options if trials.agreement(options).is_cured else None
+
+
+def _as_fix(trials: Trials, present: Options, found: Options) -> Fix:
+    options: dict[str, Any] = {}
+    fp32 = trials.outcome(found).fp32
+    if changes_dtype := found.dtype != present.dtype:
+        options["dtype"] = dtype_name(found.dtype)
+    if found.islands:
+        options["keep_fp32"] = _patterns(trials, fp32)
+    if not found.cast_inputs:
+        options["cast_inputs"] = False
+    if found.fp32_grads:
+        options["fp32_grads"] = True
+    if changes_dtype or found.scale != present.scale:
+        is_usual = changes_dtype and found.scale == _FIRST_DYNAMIC_SCALE
+        options["loss_scale"] = "dynamic" if is_usual else found.scale
+    masters = {slot.master_option for slot in map(slot_of, trials.owners) if slot is not None}
+    if found.dtype == torch.float16 and masters - {"fp32", False}:  # the others need bf16
+        options["master_weights"] = "fp32"
+    kept = sum(p.numel() for p, owner in trials.owners.items() if p in fp32 or owner in fp32)
+    share = kept / max(1, sum(p.numel() for p in trials.owners))
+    return Fix(options, Effect(*trials.agreement(found), share))
+
+
+def _patterns(trials: Trials, chosen: Islands) -> list[str]:
+    """For `keep_fp32`. A * stands for a number where that takes in nothing more."""
+    whole = [part for part in chosen if isinstance(part, nn.Module)]
+    inner = {x for top in whole for x in (*top.children(), *top.parameters(recurse=False))}
+    patterns: dict[str, None] = {}
+    too_wide = set()
+    for part, name in (trials.parts.modules.members | trials.parts.parameters.members).items():
+        if part in chosen and part not in inner:
+            exact = glob.escape(name) or "*"
+            wide = re.sub(r"(?<=\.)\d+(?=\.)", "*", exact, count=1)
+            if wide not in patterns and wide not in too_wide:
+                matched = trials.parts.matching(wide)
+                if len(matched) < 2 or not chosen.issuperset(matched):
+                    too_wide.add(wide)
+            patterns[exact if wide in too_wide else wide] = None
+    return list(patterns)
 
 
 def _in_the_same_dtype(trials: Trials, present: Options) -> Options | None:

@@ -4,9 +4,30 @@ from typing import Literal, NamedTuple
 
 
 class Fault(NamedTuple):
-    cause: Literal["overflow", "underflow", "input", "weights", "maths"]
+    cause: Literal["overflow", "underflow", "rounding", "input", "weights", "maths"]
     stage: Literal["forward", "backward"]
     module: str | None  # "" is the model's own forward, and None is outside the model
+
+
+class Culprit(NamedTuple):
+    """A place whose rounding does harm."""
+
+    kind: Literal["module", "parameter", "input", "sum"]  # a sum is that of the gradients
+    name: str
+    cosine: float  # these are against fp32's gradient, with this rounded and the rest cured
+    error: float
+
+    @property
+    def label(self) -> str:
+        return "the sum of the gradients" if self.kind == "sum" else f"{self.kind} {self.name!r}"
+
+
+class Effect(NamedTuple):
+    """What came of running a fix."""
+
+    cosine: float
+    error: float
+    fp32_share: float  # of the parameters
 
 
 class Row(NamedTuple):

@@ -1,9 +1,10 @@
 """Watches one forward and backward pass, and charges each operation to the module that ran it."""
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from amp_kit import _torch
+from amp_kit.diagnosis.passes import Closure, Passes, new_nodes
 from amp_kit.model.casts import is_island
 from amp_kit.model.containers import tensors_in
 
@@ -52,39 +54,27 @@ class Trace:
 class Probe(TorchFunctionMode):
     """For one use, inside a sandbox, which takes its hooks off again."""
 
-    def __init__(self, models: Sequence[nn.Module], scale: float, histograms: bool) -> None:
+    def __init__(self, models: Sequence[nn.Module], passes: Passes, histograms: bool) -> None:
         super().__init__()
-        self._models, self._scale, self._histograms = models, scale, histograms
+        self._models, self._passes, self._histograms = models, passes, histograms
         self._trace = Trace()
         self._stack: list[nn.Module | None] = [None]
         self._previous: nn.Module | None = None
-        self._weights = {p for model in models for p in model.parameters()}
         self._inputs: list[Tensor] = []
         self._nodes: set[Any] = set()
         self._handles: list[Any] = []
-        self._outsiders: list[Tensor] = []
-        self._in_backward = self._busy = False
+        self._in_backward = self._busy = self._has_run_backward = False
 
-    def run(self, closure: Callable[[], Tensor]) -> Trace:
+    def run(self, closure: Closure) -> Trace:
         modules = dict.fromkeys(module for model in self._models for module in model.modules())
         for module in modules:
             module.register_forward_pre_hook(self._enter, with_kwargs=True)
             module.register_forward_hook(self._leave, always_call=True)
-        try:
-            with self:
-                loss = closure()
-            self._check(loss)
-            self._claim([loss])
-            self._note("forward", [loss])
-            self._backward(loss)
-        finally:
-            for handle in self._handles:
-                handle.remove()
-            for leaf in self._outsiders:
-                leaf.requires_grad_(True)
-            self._nodes.clear()
         trace = self._trace
-        trace.loss = loss.item()
+        try:
+            trace.loss = self._passes.run(closure, self, self._watching_backward)
+        finally:
+            self._let_go_of_graph()
         trace.finite = math.isfinite(trace.loss)
         for module in modules:
             for p in module.parameters(recurse=False):
@@ -93,24 +83,20 @@ class Probe(TorchFunctionMode):
         trace.layers = dict(trace.layers)
         return trace
 
-    def _check(self, loss: Any) -> None:
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TypeError(f"The closure must return the loss as a scalar tensor, not {got}.")
+    @contextlib.contextmanager
+    def _watching_backward(self, loss: Tensor) -> Iterator[None]:
         if not self._trace.layers:
             raise ValueError("The closure never called this model. Pass the one that it calls.")
-        if not loss.requires_grad:
-            raise ValueError("The loss has no gradient. Do not detach it, or freeze every weight.")
-        if any(p.grad is not None for p in self._weights):
-            raise ValueError("The closure must only return the loss. Leave out its backward call.")
-
-    def _backward(self, loss: Tensor) -> None:
+        self._claim([loss])
+        self._note("forward", [loss])
         self._in_backward = True
-        # They must get no gradient, and reentrant checkpoints refuse backward(inputs=...).
-        for leaf in self._outsiders:
-            leaf.requires_grad_(False)
-        # The graph is kept, since the batch may have a history that the user still needs.
-        (loss.float() * self._scale).backward(retain_graph=True)
+        yield
+        self._in_backward, self._has_run_backward = False, True
+
+    def _let_go_of_graph(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._nodes.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """An overflow need not reach an output: x / inf is 0."""
@@ -128,6 +114,9 @@ class Probe(TorchFunctionMode):
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._busy = True
+        if self._has_run_backward and not self._in_backward:  # the next microbatch begins
+            self._has_run_backward = False
+            self._let_go_of_graph()
         inputs = _floats((args, kwargs))
         self._claim(inputs)
         if self._stack[-1] is None and not self._in_backward:
@@ -157,17 +146,9 @@ class Probe(TorchFunctionMode):
     def _claim(self, tensors: Iterable[Tensor]) -> None:
         """The graph's nodes that are new since the last call belong to the running module."""
         hook = functools.partial(self._after_node, self._stack[-1], self._previous)
-        waiting = [tensor.grad_fn for tensor in tensors]
-        while waiting:
-            node: Any = waiting.pop()
-            if node is None or node in self._nodes:
-                continue
-            self._nodes.add(node)
-            if (leaf := getattr(node, "variable", None)) is None:
+        for node in new_nodes(tensors, self._nodes):
+            if not hasattr(node, "variable"):
                 self._handles.append(node.register_hook(hook))
-                waiting += [following for following, _ in node.next_functions]
-            elif leaf not in self._weights:
-                self._outsiders.append(leaf)
 
     def _after_node(self, module: Any, previous: Any, made: Any, _: Any) -> None:
         if not math.isfinite(_largest(_floats(made))):
@@ -193,7 +174,7 @@ class Probe(TorchFunctionMode):
         layer = self._trace.layers[module]
         self._read(layer, gradient)
         layer.nonzero += int(gradient.count_nonzero())
-        layer.mass += gradient.abs().float().div(self._scale).sum().item()
+        layer.mass += gradient.abs().float().div(self._passes.scale).sum().item()
         if not math.isfinite(_largest([gradient])):
             self._trace.finite = False
             self._trace.events.append(Event("backward", module))  # a sum of two may overflow

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,18 +14,29 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from amp_kit.diagnosis.findings import Fault, Row
+from amp_kit.diagnosis.agreement import Agreement
+from amp_kit.diagnosis.findings import Culprit, Effect, Fault, Row
 from amp_kit.diagnosis.plot import save_plot
 from amp_kit.policy import dtype_name
 
 _SENTENCES = {
     "overflow": "The {stage} pass first leaves the range of {dtype} in {place}.",
     "underflow": "Gradients underflow to zero in {dtype}, first those of {place}.",
+    "rounding": "Rounding to {dtype} spoils the gradient, most of all in {place}.",
     "input": "The model's input holds inf or NaN, so no scale or dtype can help. Check the data.",
     "weights": "The weights of {place} hold inf or NaN. Go back to an earlier checkpoint.",
     "maths": "Even in fp32 the {stage} pass gives inf or NaN, first in {place}, so no scale or "
     "dtype can help. Look for a division by 0, a root or logarithm of 0, or NaN in the targets.",
 }
+_SOUND = "This batch stays in range, and its gradient follows fp32's."
+_UNREPEATABLE = (
+    "This batch stays in range. Rounding could not be measured, since two runs in fp32 disagree. "
+    "Have the closure use the same batch each time."
+)
+_UNCURED = (
+    "No option that was tried cured it. Do that computation on x.float(), inside "
+    "torch.autocast(x.device.type, enabled=False)."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +49,15 @@ class Diagnosis:
     fault: Fault | None
     fixes: list[dict[str, Any]]
     layers: list[Row]
+    fp32_loss: float
+    cosine: float
+    error: float
+    culprits: list[Culprit]
+    effects: list[Effect]  # one for each fix
+
+    @property
+    def loss_gap(self) -> float:
+        return self.loss - self.fp32_loss
 
     def to_dict(self) -> dict[str, Any]:
         """Fit for JSON, which has no inf or NaN: they become "inf" and "nan"."""
@@ -46,12 +67,23 @@ class Diagnosis:
             "loss": _plain(self.loss),
             "fault": self.fault and self.fault._asdict(),
             "fixes": self.fixes,
-            "layers": [{k: _plain(v) for k, v in row._asdict().items()} for row in self.layers],
+            "layers": _records(self.layers),
+            "fp32_loss": _plain(self.fp32_loss),
+            "loss_gap": _plain(self.loss_gap),
+            "cosine": _plain(self.cosine),
+            "error": _plain(self.error),
+            "culprits": _records(self.culprits),
+            "effects": _records(self.effects),
         }
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draws each layer's gradient magnitudes against fp16's range. Needs matplotlib."""
-        save_plot(self.layers, self.loss_scale, path)
+        """Draws what rounding does, and the gradients against fp16's range. Needs matplotlib."""
+        runs = {"as it is": Agreement(self.cosine, self.error)}
+        for each in self.culprits:
+            runs[f"{each.label} alone"] = Agreement(each.cosine, each.error)
+        for fix, effect in zip(self.fixes, self.effects, strict=True):
+            runs[f"with {textwrap.shorten(_source(fix), 60)}"] = Agreement(*effect[:2])
+        save_plot(runs, self._title(), self.layers, self.loss_scale, path)
 
     def __repr__(self) -> str:
         text = io.StringIO()
@@ -61,19 +93,25 @@ class Diagnosis:
 
     def __rich__(self) -> Group:
         # Text throughout: rich would read brackets in a plain string as markup.
-        title = (
-            f"{dtype_name(self.dtype)}, loss scale {_number(self.loss_scale)}, loss {self.loss:.5g}"
-        )
-        return Group(Text(title, style="bold"), self._table(), Text(), *map(Text, self._verdict()))
+        parts: list[Any] = [Text(self._title(), style="bold"), self._table(), Text()]
+        if self.culprits:
+            parts += [self._table_of_culprits(), Text()]
+        return Group(*parts, *map(Text, self._verdict()))
+
+    def _title(self) -> str:
+        run = f"{dtype_name(self.dtype)}, loss scale {_number(self.loss_scale)}"
+        loss = f"loss {self.loss:.5g} ({self.loss_gap:+.2g} from fp32's)"
+        gradient = f"cosine {self.cosine:.4f}, error {self.error:.1%}"
+        return f"{run}, {loss}\ngradient against fp32's: {gradient}"
 
     def _table(self) -> Table:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        table.add_column("module", overflow="fold")
-        table.add_column("type", overflow="fold")
-        for column in ("largest output", "largest gradient", "underflow"):
-            table.add_column(column, justify="right", overflow="fold")
+        table = _new_table(["module", "type"], ["largest output", "largest gradient", "underflow"])
+        marked = {each.name for each in self.culprits if each.kind == "module"}
+        marked.update(
+            [] if self.fault is None or self.fault.module is None else [self.fault.module]
+        )
         for row in self.layers:
-            at_fault = self.fault is not None and self.fault.module == row.name
+            at_fault = row.name in marked
             table.add_row(
                 Text(row.label + " <--" * at_fault),
                 Text(row.kind + " (fp32)" * row.fp32),
@@ -83,22 +121,40 @@ class Diagnosis:
             )
         return table
 
+    def _table_of_culprits(self) -> Table:
+        table = _new_table(["rounding does harm in"], ["cosine", "error"])
+        for each in self.culprits:
+            table.add_row(Text(each.label), f"{each.cosine:.4f}", f"{each.error:.1%}")
+        return table
+
     def _verdict(self) -> Iterator[str]:
         fault = self.fault
         if fault is None:
-            yield "This batch stays in range."
+            yield _UNREPEATABLE if math.isnan(self.cosine) else _SOUND
             return
         places = {None: "the loss", "": "the model's own forward"}
         place = places.get(fault.module, repr(fault.module))
         yield _SENTENCES[fault.cause].format(
-            stage=fault.stage, dtype=dtype_name(self.dtype), place=place
+            stage=fault.stage,
+            dtype=dtype_name(self.dtype),
+            place=self.culprits[0].label if self.culprits else place,
         )
         if self.fixes:
             yield "Each line of options for convert cured this batch:"
-        elif fault.cause in ("overflow", "underflow"):
-            yield "No option that was tried cured it. Do that computation on x.float()."
-        for fix in self.fixes:
-            yield "  " + ", ".join(f"{name}={_number(value)}" for name, value in fix.items())
+        elif fault.cause in ("overflow", "underflow", "rounding"):
+            yield _UNCURED
+        for fix, (cosine, _, share) in zip(self.fixes, self.effects, strict=True):
+            kept = f"{100 * share:.3g}% of the parameters in fp32"
+            yield f"  {_source(fix)}  # cosine {cosine:.4f}, {kept}"
+
+
+def _new_table(texts: list[str], figures: list[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column in texts:
+        table.add_column(column, overflow="fold")
+    for column in figures:
+        table.add_column(column, justify="right", overflow="fold")
+    return table
 
 
 def _number(value: Any) -> str:
@@ -107,6 +163,14 @@ def _number(value: Any) -> str:
         return repr(value)
     mantissa, exponent = math.frexp(value)
     return f"2**{exponent - 1}" if mantissa == 0.5 and value != 1 else f"{value:g}"
+
+
+def _source(options: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={_number(value)}" for name, value in options.items())
+
+
+def _records(rows: list[Any]) -> list[dict[str, Any]]:
+    return [{name: _plain(value) for name, value in row._asdict().items()} for row in rows]
 
 
 def _plain(value: Any) -> Any:

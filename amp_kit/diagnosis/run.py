@@ -1,6 +1,7 @@
 """`diagnose`: checks its arguments, runs the trials, and gathers what they found."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 from amp_kit import _checks
 from amp_kit.convert import as_list
 from amp_kit.diagnosis.advice import find_fixes
-from amp_kit.diagnosis.findings import Fault, Row
+from amp_kit.diagnosis.findings import Culprit, Fault, Row
+from amp_kit.diagnosis.passes import Closure
 from amp_kit.diagnosis.probe import Event, Layer
 from amp_kit.diagnosis.report import Diagnosis
-from amp_kit.diagnosis.trials import Options, Outcome, Trials, underflow, without_masks
+from amp_kit.diagnosis.rounding import find_culprits, find_cure
+from amp_kit.diagnosis.trials import Options, Trials, underflow, without_masks
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.casts import casts_of
 from amp_kit.parallel.shards import is_dtensor
@@ -24,18 +27,19 @@ from amp_kit.step.optimizer import AMPOptimizer
 @_checks.explains_keywords
 def diagnose(
     model: nn.Module | Sequence[nn.Module],
-    closure: Callable[[], Tensor],
+    closure: Closure,
     optimizer: AMPOptimizer | None = None,
     *,
     dtype: torch.dtype | str | None = None,
     loss_scale: float | None = None,
 ) -> Diagnosis:
-    """Finds where one batch overflows or underflows, and what cures that. It changes nothing.
+    """Finds where half precision harms one batch, and what cures that. It changes nothing.
 
     Args:
         model: The model or models that `closure` calls, converted or not.
         closure: Returns the loss of one batch, without a backward pass. It is called many times.
-        optimizer: What `convert` returned. It gives the present scale, and the masters.
+            For gradients that are accumulated, it yields the loss of each microbatch.
+        optimizer: What `convert` returned. It gives the present scale.
         dtype: The half dtype to try. Unless told, the model's own.
         loss_scale: The scale to try. Unless told, the optimizer's; or 65536 in fp16, 1 in bf16.
     """
@@ -52,23 +56,31 @@ def diagnose(
         scale = optimizer.loss_scale
     else:
         scale = 2.0**16 if half == torch.float16 else 1.0
-    master = Tensor.detach if optimizer is None else optimizer.master
-    trials = Trials(models, closure, master, converted and own != torch.float32)
+    trials = Trials(models, closure, converted and own != torch.float32)
     present = Options(half, scale)
-    outcome, names = trials.outcome(present), _names(trials.models)
-    fault = _fault(trials, outcome, names)
-    curable = fault is not None and trials.reference.finite
+    outcome, fault = trials.outcome(present), _fault_of_range(trials, present)
+    culprits: list[Culprit] = []
+    if fault is None and trials.is_harmed(present):
+        fault, culprits = _fault_of_rounding(trials, present)
+    fixes = find_fixes(trials, present) if fault is not None and trials.reference.finite else []
+    agreement = trials.agreement(present)
+    is_known = fault is not None or not agreement.is_harmed
     return Diagnosis(
         dtype=half,
         loss_scale=scale,
         loss=outcome.trace.loss,
         fault=fault,
-        fixes=find_fixes(trials, present) if curable else [],
+        fixes=[fix.options for fix in fixes],
         layers=[
-            _row(names[module], module, layer, trials, present)
+            _row(module, layer, trials, present)
             for module, layer in outcome.trace.layers.items()
-            if module in names
+            if module in trials.names
         ],
+        fp32_loss=trials.reference.loss,
+        cosine=agreement.cosine if is_known else math.nan,
+        error=agreement.error if is_known else math.nan,
+        culprits=culprits,
+        effects=[fix.effect for fix in fixes],
     )
 
 
@@ -99,18 +111,15 @@ def _dtype_of(models: list[nn.Module]) -> torch.dtype:
     return next((d for d in dtypes if d is not None and d in HALF_DTYPES), torch.float32)
 
 
-def _names(models: list[nn.Module]) -> dict[nn.Module, str]:
-    whole = models[0] if len(models) == 1 else nn.ModuleList(models)
-    return {module: name for name, module in whole.named_modules()}
+def _fault_of_range(trials: Trials, present: Options) -> Fault | None:
+    outcome, names = trials.outcome(present), trials.names
 
-
-def _fault(trials: Trials, outcome: Outcome, names: dict[nn.Module, str]) -> Fault | None:
     def at(cause: Any, event: Event) -> Fault:
         name = None if event.module is None else names[event.module]
         return Fault(cause, "backward" if event.stage == "backward" else "forward", name)
 
     if not trials.reference.finite:
-        for module in names:
+        for module in trials.parts.modules.members:
             if not all(p.isfinite().all() for p in module.parameters(recurse=False)):
                 return at("weights", Event("forward", module))
         first = without_masks(trials.reference.events)[0]
@@ -122,11 +131,22 @@ def _fault(trials: Trials, outcome: Outcome, names: dict[nn.Module, str]) -> Fau
     return None
 
 
-def _row(name: str, module: nn.Module, layer: Layer, trials: Trials, present: Options) -> Row:
+def _fault_of_rounding(trials: Trials, present: Options) -> tuple[Fault, list[Culprit]]:
+    if (cure := find_cure(trials, present)) is None:  # all that is inside the model was in fp32
+        return Fault("rounding", "forward", ""), []
+    found = find_culprits(trials, present, cure)
+    worst = found[0].place if found else None
+    worst = trials.owners[worst] if isinstance(worst, Tensor) else worst
+    name = trials.names[worst] if isinstance(worst, nn.Module) else None
+    fault = Fault("rounding", "backward" if isinstance(worst, str) else "forward", name)
+    return fault, [culprit for culprit, _ in found]
+
+
+def _row(module: nn.Module, layer: Layer, trials: Trials, present: Options) -> Row:
     true = trials.reference.layers.get(module, Layer())
     in_fp32 = module in trials.outcome(present).fp32
     return Row(
-        name=name,
+        name=trials.names[module],
         kind=type(module).__name__,
         fp32=in_fp32,
         output=layer.output,

@@ -14,15 +14,17 @@ from torch import Tensor, nn
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import forward
 from amp_kit.model.casts import Casts, casts_of
-from amp_kit.model.conversion import convert_forwards
-from amp_kit.model.islands import find_islands
+from amp_kit.model.conversion import convert_forwards, own_input_dtype
+from amp_kit.model.islands import Islands, find_islands
 from amp_kit.model.operands import Operands
 from amp_kit.model.weights import cast_weights, plan_casts
 from amp_kit.policy import Policy
 
 
 @contextlib.contextmanager
-def sandbox(models: Sequence[nn.Module], value: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def sandbox(
+    models: Sequence[nn.Module], value: Callable[[Tensor], Tensor]
+) -> Iterator[dict[Tensor, Tensor]]:
     """Gives each module a copy of its attributes, with stand-ins for its weights and buffers.
 
     A deep copy would not do, since the user's closure calls the original. No hook, gradient or
@@ -35,7 +37,7 @@ def sandbox(models: Sequence[nn.Module], value: Callable[[Tensor], Tensor]) -> I
             stand_ins: dict[Tensor, Tensor] = {}
             for module in modules:
                 _isolate(module, value, stand_ins)
-            yield
+            yield stand_ins
     finally:
         for module, saved in zip(modules, attributes, strict=True):
             vars(module).clear()
@@ -59,7 +61,14 @@ def _isolate(
     if isinstance(module, nn.parallel.DistributedDataParallel):
         attributes["forward"] = module.module  # so that one rank can do this alone
     elif (casts := casts_of(module)) is not None:
-        forward.install(module, replace(casts, guard=None, watches_inputs=False))
+        forward.install(module, replace(casts, guard=None))
+
+
+def stop_watching_inputs(models: Sequence[nn.Module]) -> None:
+    """Inside a sandbox. The report names inputs itself, and a warning would come in each run."""
+    for module in (module for model in models for module in model.modules()):
+        if (casts := casts_of(module)) is not None:
+            vars(casts)["watch"] = None
 
 
 @contextlib.contextmanager
@@ -81,14 +90,18 @@ def _eager() -> contextlib.AbstractContextManager[object]:
     return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
 
 
-def pretend_converted(models: list[nn.Module], half: torch.dtype, keep: set[nn.Module]) -> None:
+def pretend_converted(
+    models: list[nn.Module], half: torch.dtype, keep: Islands, cast_inputs: bool
+) -> None:
     """Inside a sandbox: the default mode. `convert` itself would remember the models after it."""
     islands = find_islands(models, keep, half)
     cast_weights(models, plan_casts(models, islands, Policy(), half))
-    convert_forwards(models, Policy(), islands, half)
+    convert_forwards(models, Policy(cast_inputs=cast_inputs), islands, half)
 
 
-def recast(models: Sequence[nn.Module], dtype: torch.dtype, islands: set[nn.Module]) -> None:
+def recast(
+    models: Sequence[nn.Module], dtype: torch.dtype, islands: set[nn.Module], cast_inputs: bool
+) -> None:
     """Inside a sandbox: what was half becomes `dtype`, and `islands` become fp32."""
 
     def moved(old: torch.dtype | None) -> torch.dtype | None:
@@ -103,6 +116,8 @@ def recast(models: Sequence[nn.Module], dtype: torch.dtype, islands: set[nn.Modu
             forward.install(module, replace(old or Casts(), inputs=fp32, autocast=fp32))
         elif old is not None:
             new = replace(old, inputs=moved(old.inputs), outputs=moved(old.outputs))
+            if old.watches_inputs and not cast_inputs:
+                new = replace(new, inputs=own_input_dtype(module))
             feeds = old.feeds_islands or (module in models and bool(islands))
             forward.install(module, replace(new, autocast=moved(old.autocast), feeds_islands=feeds))
         for buffer in module.buffers(recurse=False):

@@ -1,85 +1,184 @@
 """Runs the batch under one set of options after another, and judges each against fp32."""
 
-import glob
+import functools
 import math
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from amp_kit import _torch
+from amp_kit.diagnosis.agreement import UNKNOWN, Agreement, compare
+from amp_kit.diagnosis.draws import Draws
+from amp_kit.diagnosis.inputs import Inputs
+from amp_kit.diagnosis.passes import Closure, Passes
 from amp_kit.diagnosis.probe import LOWEST, Event, Layer, Probe, Trace
-from amp_kit.diagnosis.sandbox import pretend_converted, recast, sandbox
+from amp_kit.diagnosis.sandbox import pretend_converted, recast, sandbox, stop_watching_inputs
 from amp_kit.formats import HALF_DTYPES
-from amp_kit.model.casts import is_island
+from amp_kit.model.casts import casts_of, is_island
+from amp_kit.model.conversion import bare
+from amp_kit.model.islands import Islands, Parts, find_islands
+from amp_kit.model.weights import GIVEN_DTYPES
+from amp_kit.step.slot import full_value, slot_of
 
 # A layer is starved if underflow takes more than this share of its weights' summed |gradients|.
 # Not of their number: a language model's head always has a majority that is too small to matter.
 STARVED = 0.05
+_REPEATED = 0.02  # the error between two fp32 runs that a GPU's order of summing may explain
 
 
 @dataclass(frozen=True)
 class Options:
+    """The last three are beyond what the model has already."""
+
     dtype: torch.dtype
     scale: float
-    islands: frozenset[nn.Module] = frozenset()  # beyond those that the model has
+    islands: frozenset[nn.Module | Tensor] = frozenset()
+    cast_inputs: bool = True
+    fp32_grads: bool = False
+
+
+_FP32 = Options(torch.float32, 1.0)
 
 
 class Outcome(NamedTuple):
     trace: Trace
     overflows: list[Event]  # in order; only those that fp32 lacks, and that matter
     starved: list[nn.Module]
-    fp32: set[nn.Module]
+    fp32: Islands
 
     @property
     def is_sound(self) -> bool:
         return not self.overflows and not self.starved
 
 
-class Trials:
-    def __init__(
-        self,
-        models: Sequence[nn.Module],
-        closure: Callable[[], Tensor],
-        master: Callable[[Tensor], Tensor],
-        converted: bool,
-    ) -> None:
-        self._outer, self._closure, self._master = models, closure, master
-        self._converted = converted
-        self.models = [bare(model) for model in models]
-        self.named = [pair for m in self.models for pair in m.named_modules(remove_duplicate=False)]
-        self.reference = self._run(Options(torch.float32, 1.0), histograms=True)[0]
-        self._outcomes: dict[Options, Outcome] = {}
+class _Run(NamedTuple):
+    trace: Trace
+    gradients: dict[Tensor, Tensor]  # by the user's own weights
+    islands: Islands
+    accumulates: bool
 
-    def _run(self, options: Options, histograms: bool = False) -> tuple[Trace, set[nn.Module]]:
-        dtype, islands = options.dtype, {m for top in options.islands for m in top.modules()}
-        in_fp32 = {p for module in islands for p in module.parameters()}
+
+class Trials:
+    def __init__(self, models: Sequence[nn.Module], closure: Closure, converted: bool) -> None:
+        self._outer, self._closure, self._converted = models, closure, converted
+        self.models = [bare(model) for model in models]
+        self.parts = Parts(self.models)
+        whole = self.models[0] if len(self.models) == 1 else nn.ModuleList(self.models)
+        self.names = {
+            part: name for name, part in (*whole.named_modules(), *whole.named_parameters())
+        }
+        self.owners = {
+            p: m for m in self.parts.modules.members for p in m.parameters(recurse=False)
+        }
+        self._single_weights = self._weights_kept_singly() if converted else set()
+        self._has_sums = any(slot.sum.is_kept for slot in map(slot_of, self.owners) if slot)
+        self._draws, self._inputs = Draws(), Inputs(self.models)
+        first = self._run(_FP32, histograms=True, prepare=self._inputs.record)
+        if self._draws.has_met_fused_dropout:
+            first = self._run(_FP32, histograms=True)
+        self.reference, self._true, _, self.accumulates = first
+        self._outcomes: dict[Options, Outcome] = {}
+        self._agreements: dict[Options, Agreement] = {}
+
+    def rounds(self, p: Tensor) -> bool:
+        """Whether keeping this weight in fp32 would change anything."""
+        return p.dtype in HALF_DTYPES or (p.dtype == torch.float32 and not self._converted)
+
+    @functools.cached_property
+    def rounds_inputs(self) -> bool:
+        casts = filter(None, map(casts_of, self.parts.modules.members))
+        return not self._converted or any(each.watches_inputs for each in casts)
+
+    @functools.cached_property
+    def fits_fp16(self) -> bool:
+        sizes = (p.detach().abs() for p in self.owners if self.rounds(p))
+        return not any((x.isfinite() & x.half().isinf()).any() for x in sizes)
+
+    def _weights_kept_singly(self) -> Islands:
+        """Those that `keep_fp32` has named apart from their modules."""
+        modules = self.parts.modules.members
+        whole = [m for m in modules if is_island(m) or isinstance(m, _torch.NormWithStatistics)]
+        found: Islands = set()
+        for module in modules:
+            for name, p in module.named_parameters(recurse=False):
+                was_met = name in vars(module).get(GIVEN_DTYPES, ()) and p.dtype == torch.float32
+                if (
+                    was_met
+                    and (slot := slot_of(p))
+                    and slot.conversion.recipe.policy.weights == "half"
+                ):
+                    found.add(p)
+        return found.difference(*(module.parameters(recurse=False) for module in whole))
+
+    def _run(
+        self,
+        options: Options,
+        *,
+        histograms: bool = False,
+        probes: bool = True,
+        prepare: Callable[[], Any] | None = None,
+    ) -> _Run:
+        dtype, islands = options.dtype, find_islands(self.models, options.islands)
+        modules = {part for part in islands if isinstance(part, nn.Module)}
+        in_fp32 = islands.union(*(module.parameters(recurse=False) for module in modules))
 
         def value(p: Tensor) -> Tensor:
-            if p.dtype not in HALF_DTYPES:
-                return p.detach().clone()
-            keeps_bits = p in in_fp32 or not self._converted
-            return self._master(p).to(torch.float32 if keeps_bits else dtype, copy=True)
+            is_rounded = p.dtype in HALF_DTYPES and self._converted and p not in in_fp32
+            return full_value(p).to(dtype) if is_rounded else full_value(p)
 
-        with sandbox(self._outer, value):
+        with sandbox(self._outer, value) as stand_ins:
             if self._converted or dtype == torch.float32:
-                recast(self.models, dtype, islands)
+                recast(self.models, dtype, modules, options.cast_inputs)
             else:
-                pretend_converted(self.models, dtype, islands)
-            fp32 = {module for _, module in self.named if is_island(module)}
-            return Probe(self.models, options.scale, histograms).run(self._closure), fp32
+                kept = {stand_ins[x] if isinstance(x, Tensor) else x for x in islands}
+                pretend_converted(self.models, dtype, kept, options.cast_inputs)
+            stop_watching_inputs(self.models)
+            if prepare is not None:
+                prepare()
+            islands |= self._single_weights | set(filter(is_island, self.parts.modules.members))
+            passes = Passes(self.models, options.scale, options.fp32_grads or self._has_sums)
+            with self._draws.alike():
+                if probes:
+                    trace = Probe(self.models, passes, histograms).run(self._closure)
+                else:
+                    trace = Trace(loss=passes.run(self._closure))
+            gradients = {p: g for p in self.owners if (g := stand_ins[p].grad) is not None}
+            return _Run(trace, gradients, islands, passes.accumulates)
 
     def outcome(self, options: Options) -> Outcome:
         if options not in self._outcomes:
-            trace, fp32 = self._run(options)
+            trace, gradients, islands, _ = self._run(options)
+            self._agreements[options] = compare(gradients, options.scale, self._true)
             self._outcomes[options] = Outcome(
-                trace, self._overflows(trace), self._starved(trace, options), fp32
+                trace, self._overflows(trace), self._starved(trace, options), islands
             )
         return self._outcomes[options]
+
+    def agreement(self, options: Options) -> Agreement:
+        """Quicker than an outcome, since nothing watches the run."""
+        if options not in self._agreements:
+            run = self._run(options, probes=False)
+            agreement = compare(run.gradients, options.scale, self._true)
+            self._agreements[options] = agreement if math.isfinite(run.trace.loss) else UNKNOWN
+        return self._agreements[options]
+
+    @functools.cached_property
+    def is_repeatable(self) -> bool:
+        return self.agreement(_FP32).error <= _REPEATED
+
+    def is_harmed(self, options: Options) -> bool:
+        return self.agreement(options).is_harmed and self.is_repeatable
+
+    def inputs_by_rounding(self, half: torch.dtype) -> list[str]:
+        return self._inputs.by_rounding(half)
+
+    def agreement_with_rounded(self, name: str, half: torch.dtype) -> Agreement:
+        """Of a run that is in fp32 but for this input."""
+        prepare = functools.partial(self._inputs.round, name, half)
+        return compare(self._run(_FP32, probes=False, prepare=prepare).gradients, 1, self._true)
 
     def _overflows(self, trace: Trace) -> list[Event]:
         deliberate = set(self.reference.events)
@@ -104,25 +203,6 @@ class Trials:
     def shrinking(self, options: Options) -> set[nn.Module]:
         layers = self.reference.layers.items()
         return {module for module, true in layers if (underflow(true, options) or 0) > STARVED}
-
-    def patterns(self, modules: Iterable[nn.Module]) -> list[str]:
-        """For `keep_fp32`. A * stands for a number where that takes in nothing more."""
-        chosen = set(modules)
-        inner = {m for top in chosen for m in top.modules() if m is not top}
-        patterns: dict[str, None] = {}
-        for name, module in self.named:
-            if module in chosen and module not in inner:
-                exact = glob.escape(name) or "*"
-                wide = re.sub(r"(?<=\.)\d+(?=\.)", "*", exact, count=1)
-                matched = [m for other, m in self.named if fnmatchcase(other, wide)]
-                patterns[wide if len(matched) > 1 and chosen.issuperset(matched) else exact] = None
-        return list(patterns)
-
-
-def bare(model: nn.Module) -> nn.Module:
-    """The module whose names `keep_fp32` goes by."""
-    model = _torch.uncompiled(model)
-    return bare(model.module) if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
 def without_masks(events: list[Event]) -> list[Event]:

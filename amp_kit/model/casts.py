@@ -39,7 +39,7 @@ class Casts(Stored, kind="casts"):
     guard: StatisticsGuard | None = None
     feeds_islands: bool = False
     outputs_if_last: torch.dtype | None = None  # in a pipeline
-    watches_inputs: bool = False
+    watches_inputs: bool = False  # a model's own do, if it rounds them
 
     def __post_init__(self) -> None:
         own = (self.inputs, self.outputs, self.autocast, self.guard)
@@ -69,8 +69,7 @@ class Casts(Stored, kind="casts"):
             return self._compute(owner, function, *map_tensors(self._cast_input, (args, kwargs)))
         if self.inputs is None or not rounds or self._stays_in_fp32(owner):
             return self._compute(owner, function, args, kwargs)
-        # A model that computes its own loss must get its targets unrounded, as a criterion does.
-        given = args, {k: v for k, v in kwargs.items() if "label" not in k and "target" not in k}
+        given = rounded_arguments(args, kwargs)
         if traced:
             args, rounded = map_tensors(self._cast_input, given, DISTRIBUTIONS)
             return self._compute(owner, function, args, kwargs | rounded)
@@ -140,6 +139,11 @@ class Casts(Stored, kind="casts"):
                 setattr(x, _REACHED_ISLAND, True)
             return torch.where(original.to(x.dtype) == x, original, result)
         return result
+
+
+def rounded_arguments(args: Any, kwargs: Keywords) -> tuple[Any, Keywords]:
+    """A model that computes its own loss must get its targets unrounded, as a criterion does."""
+    return args, {k: v for k, v in kwargs.items() if "label" not in k and "target" not in k}
 
 
 def _device_type(owner: Any, args: Any, kwargs: Keywords) -> str:

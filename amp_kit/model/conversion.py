@@ -158,12 +158,15 @@ def _make_room_on_the_stack(model: nn.Module) -> None:
 def _inner_casts(module: nn.Module, operands: Operands | None, islands: Islands) -> Casts:
     if module in islands:
         return Casts(inputs=torch.float32, autocast=torch.float32, operands=operands)
-    # One checks its input's dtype in Python, and the other must update its own buffers.
-    if isinstance(module, (nn.RNNBase, _torch.NormWithStatistics)):
-        for tensor in (*module.parameters(), *module.buffers()):
-            if tensor.dtype in HALF_DTYPES:
-                return Casts(inputs=tensor.dtype, operands=operands)
-    return Casts(operands=operands)
+    return Casts(inputs=own_input_dtype(module), operands=operands)
+
+
+def own_input_dtype(module: nn.Module) -> torch.dtype | None:
+    """An RNN checks its input's dtype in Python, and a norm must update its own buffers."""
+    if not isinstance(module, (nn.RNNBase, _torch.NormWithStatistics)):
+        return None
+    dtypes = (tensor.dtype for tensor in (*module.parameters(), *module.buffers()))
+    return next((dtype for dtype in dtypes if dtype in HALF_DTYPES), None)
 
 
 def convert_criterion(criterion: Callable[..., Any], policy: Policy, half: torch.dtype) -> Any:

@@ -30,6 +30,13 @@ def slot_of(p: Tensor) -> "Slot | None":
     return _slots.get(id(p))
 
 
+def full_value(tensor: Tensor) -> Tensor:
+    """A copy of any weight or buffer in full precision."""
+    if (slot := slot_of(tensor)) is not None:
+        return slot.value()
+    return tensor.detach().float() if tensor.dtype in HALF_DTYPES else tensor.detach().clone()
+
+
 class Home(NamedTuple):
     """Where a parameter was in its model."""
 

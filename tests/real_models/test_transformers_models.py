@@ -238,3 +238,10 @@ def test_compiles_whole(name, mode):
     model = torch.compile(model, fullgraph=True, backend="eager")
     losses = train(model, opt, batch(name), steps=2)
     assert losses == pytest.approx(trained(name, mode, "fp16")[2][:2], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_diagnose_raises_no_alarm(name):
+    model, inputs = build(name), batch(name)
+    report = amp_kit.diagnose(model, lambda: model(**inputs).loss, dtype="bf16")
+    assert report.fault is None and report.cosine > 0.95

@@ -1,9 +1,11 @@
 """Real architectures, converted with no edits."""
 
 import copy
+import textwrap
 
 import pytest
 import torch
+import transformers
 from architectures import ARCHITECTURES
 from torch import nn
 from torch._dynamo.utils import counters
@@ -40,6 +42,32 @@ def built(name):
 def test_outputs_and_gradients_follow_fp32(name, mode, half, widening):
     model, inputs = built(name)
     assert_follows_fp32(model, (), inputs, mode, half)
+
+
+@pytest.mark.parametrize("mode", ["naive", "torch"])
+@each_architecture
+def test_diagnose_raises_no_alarm(name, mode):
+    """With dropout on."""
+    model, inputs = ARCHITECTURES[name]()
+
+    def loss():
+        outputs = floats(model(**inputs))
+        labels = torch.arange(outputs[0].numel() // 8) % 8
+        own = [x for x in outputs if x.numel() == 1]
+        return sum(own) if own else nn.functional.cross_entropy(outputs[0], labels)
+
+    optimizer = torch.optim.SGD(model.train().parameters())
+    report = amp_kit.diagnose(model, loss, amp_kit.convert(model, optimizer, **MODES[mode])[1])
+    assert report.fault is None and report.cosine > 0.95
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_diagnose_raises_no_alarm_on_a_pretrained_language_model(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer(textwrap.__doc__ + textwrap.fill.__doc__, return_tensors="pt").input_ids
+    report = amp_kit.diagnose(model, lambda: model(tokens, labels=tokens).loss, dtype="bf16")
+    assert report.fault is None and report.cosine > 0.99
 
 
 def compiled_run(model, inputs):

@@ -1,0 +1,100 @@
+"""Runs the closure's forward and backward passes. Only the models' own weights get gradients."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from amp_kit.formats import HALF_DTYPES
+
+Closure = Callable[[], Tensor | Iterable[Tensor]]
+
+
+class Passes:
+    """For one use, inside a sandbox."""
+
+    def __init__(self, models: Sequence[nn.Module], scale: float, sums_in_fp32: bool) -> None:
+        self.scale, self._sums_in_fp32 = scale, sums_in_fp32
+        self.weights = {p for model in models for p in model.parameters()}
+        self.accumulates = False  # whether any weight got more than one gradient
+        self._sums: dict[Tensor, Tensor | None] = {}
+        self._has_backward_begun = False
+
+    def run(
+        self,
+        closure: Closure,
+        around_forward: contextlib.AbstractContextManager[Any] | None = None,
+        around_backward: Callable[[Tensor], Any] = contextlib.nullcontext,
+    ) -> float:
+        """Returns the sum of the losses."""
+        for p in self.weights:
+            if p.requires_grad:
+                p.register_post_accumulate_grad_hook(self._on_accumulated)
+        losses, values = _losses(closure), []
+        while True:
+            with around_forward or contextlib.nullcontext():
+                loss = next(losses, None)
+            if loss is None:
+                break
+            with around_backward(loss):
+                self._backward(loss)
+            values.append(loss.item())
+        if not values:
+            raise ValueError(
+                "The closure gave no loss. A generator must be made anew in each call."
+            )
+        for weight, total in self._sums.items():
+            if total is not None:
+                weight.grad_dtype, weight.grad = None, total
+        return sum(values)
+
+    def _backward(self, loss: Tensor) -> None:
+        if not loss.requires_grad:
+            raise ValueError("The loss has no gradient. Do not detach it, or freeze every weight.")
+        if self._sums and not self._has_backward_begun:
+            raise ValueError("The closure must only return the loss. Leave out its backward call.")
+        self._has_backward_begun = True
+        outsiders = [leaf for leaf in _leaves(loss) if leaf not in self.weights]
+        try:
+            # They must get no gradient, and reentrant checkpoints refuse backward(inputs=...).
+            for leaf in outsiders:
+                leaf.requires_grad_(False)
+            # The graph is kept, since the batch may have a history that the user still needs.
+            (loss.float() * self.scale).backward(retain_graph=True)
+        finally:
+            for leaf in outsiders:
+                leaf.requires_grad_(True)
+
+    def _on_accumulated(self, p: Tensor) -> None:
+        self.accumulates |= p in self._sums
+        total = self._sums.setdefault(p, None)
+        if self._sums_in_fp32 and p.grad is not None and p.dtype in HALF_DTYPES:
+            self._sums[p] = p.grad.float() if total is None else total + p.grad
+            p.grad = None
+
+
+def _losses(closure: Closure) -> Iterator[Tensor]:
+    result = closure()
+    for loss in result if isinstance(result, (list, Iterator)) else [result]:
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise TypeError(
+                f"The closure must return the loss as a scalar tensor, not {got}. "
+                "For several microbatches, it may yield their losses or return a list of them."
+            )
+        yield loss
+
+
+def _leaves(loss: Tensor) -> Iterator[Tensor]:
+    return (node.variable for node in new_nodes([loss], set()) if hasattr(node, "variable"))
+
+
+def new_nodes(tensors: Iterable[Tensor], seen: set[Any]) -> Iterator[Any]:
+    """Of the graph behind these tensors. It adds them to `seen`."""
+    waiting = [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]

@@ -1,0 +1,165 @@
+"""Finds the least that must stay in fp32 for a gradient to follow fp32's, and what does the harm.
+
+The search starts with everything in fp32, and gives back to half whatever it can: a whole group if
+that works, or else its halves, and then the parts of a module. So one culprit among n places takes
+about log n runs. Whenever it stops, what it holds is a cure that was run.
+"""
+
+import heapq
+import itertools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from amp_kit.diagnosis.agreement import Agreement
+from amp_kit.diagnosis.findings import Culprit
+from amp_kit.diagnosis.trials import Options, Trials
+
+_INPUTS, _SUMS = "cast_inputs", "fp32_grads"
+Place = nn.Module | Tensor | str
+_RUNS_PER_DOUBLING = 8  # of the model's size
+_MOST_CULPRITS, _MOST_INPUTS = 8, 4
+
+
+class Cure(NamedTuple):
+    options: Options
+    needed: list[Place]  # what it adds, beginning with what seemed to matter most
+
+
+class Blame(NamedTuple):
+    culprit: Culprit
+    place: Place | None  # None for an input
+
+
+def find_cure(trials: Trials, present: Options) -> Cure | None:
+    """Asked again, it makes no run, since the trials keep their results."""
+    return _Search(trials, present).run()
+
+
+def _keeping(present: Options, places: set[Place]) -> Options:
+    return replace(
+        present,
+        islands=present.islands.union(x for x in places if not isinstance(x, str)),
+        cast_inputs=present.cast_inputs and _INPUTS not in places,
+        fp32_grads=present.fp32_grads or _SUMS in places,
+    )
+
+
+class _Group(NamedTuple):
+    lightness: int  # the heaviest is tried first, so the cure keeps few parameters
+    order: int
+    places: list[Place]
+    harm: float | None  # the error without it, if it is known to be needed
+
+
+class _Search:
+    def __init__(self, trials: Trials, present: Options) -> None:
+        self._trials, self._present = trials, present
+        self._in_fp32 = trials.outcome(present).fp32
+        self._kept: set[Place] = set()
+        self._waiting: list[_Group] = []
+        self._order = itertools.count()
+        size = len(trials.parts.modules.members) + len(trials.parts.parameters.members)
+        self._runs_left = _RUNS_PER_DOUBLING * math.log2(2 * size)
+
+    def run(self) -> Cure | None:
+        places = [part for model in self._trials.models for part in self._parts(model)]
+        switches: list[Place] = [_INPUTS] if self._trials.rounds_inputs else []
+        switches += [_SUMS] if self._trials.accumulates else []
+        if self._harm_of_keeping({*places, *switches}) is not None:
+            return None
+        for first in filter(None, [places, *([switch] for switch in switches)]):
+            self._push(first, None)
+        done = []
+        while self._waiting and self._runs_left > 0:
+            group = heapq.heappop(self._waiting)
+            if group.harm is None:
+                self._drop_or_push(group.places)
+            elif len(group.places) > 1:
+                self._halve(group.places, group.harm)
+            elif not self._open(group.places[0], group.harm):
+                done.append(group)
+        groups = sorted(done + self._waiting, key=lambda x: (-(x.harm or 0), x.order))
+        needed = [place for group in groups for place in group.places]
+        return Cure(_keeping(self._present, self._kept), needed)
+
+    def _harm_of_keeping(self, places: set[Place]) -> float | None:
+        """None if they cure the batch, in which case they are what is kept from now on."""
+        self._runs_left -= 1
+        agreement = self._trials.agreement(_keeping(self._present, places))
+        if not agreement.is_cured:
+            return agreement.error
+        self._kept = places
+        return None
+
+    def _push(self, places: list[Place], harm: float | None) -> None:
+        heapq.heappush(self._waiting, _Group(-_weight(places), next(self._order), places, harm))
+
+    def _drop_or_push(self, places: list[Place]) -> bool:
+        if (harm := self._harm_of_keeping(self._kept.difference(places))) is not None:
+            self._push(places, harm)
+        return harm is None
+
+    def _halve(self, places: list[Place], harm: float) -> None:
+        middle = len(places) // 2
+        light, heavy = sorted([places[middle:], places[:middle]], key=_weight)
+        self._push(light, harm if self._drop_or_push(heavy) else None)
+
+    def _open(self, place: Place, harm: float) -> bool:
+        """Whether its parts can take its place, which leaves its own operations to half."""
+        if not isinstance(place, nn.Module) or not self._is_divisible(place):
+            return False
+        parts = self._parts(place)
+        if not parts or self._harm_of_keeping((self._kept - {place}).union(parts)) is not None:
+            return False
+        self._push(parts, harm)
+        return True
+
+    def _is_divisible(self, module: nn.Module) -> bool:
+        if any(inner in self._trials.reference.layers for inner in list(module.modules())[1:]):
+            return True
+        # A temperature serves in fp32 by itself. A matrix would be rounded for its product.
+        is_torchs = type(module).__module__.startswith("torch.")
+        return not is_torchs and all(p.squeeze().dim() <= 1 for p in module.parameters())
+
+    def _parts(self, module: nn.Module) -> list[Place]:
+        """Its own weights, and its children. One that is never called stands for its parts."""
+        parts: list[Place] = [p for p in module.parameters(recurse=False) if self._trials.rounds(p)]
+        for child in module.children():
+            parts += [child] if child in self._trials.reference.layers else self._parts(child)
+        return [part for part in dict.fromkeys(parts) if part not in self._in_fp32]
+
+
+def _weight(places: list[Place]) -> int:
+    """A switch costs nothing, so it is the last to be given up."""
+    weights = [
+        [x] if isinstance(x, Tensor) else x.parameters() for x in places if not isinstance(x, str)
+    ]
+    return sum(p.numel() for p in itertools.chain(*weights)) if weights else -1
+
+
+def find_culprits(trials: Trials, present: Options, cure: Cure) -> list[Blame]:
+    """The worst comes first."""
+    found = []
+    for place in cure.needed[:_MOST_CULPRITS]:
+        if place is not _INPUTS:
+            agreement = trials.agreement(_keeping(present, set(cure.needed) - {place}))
+            found.append(Blame(_culprit(trials, place, agreement), place))
+    # An island that is given an input gets it whole, and so may hide that the input is at fault.
+    is_cured_by_inputs = any(place is _INPUTS for place in cure.needed)
+    if trials.rounds_inputs and (is_cured_by_inputs or not trials.outcome(present).fp32):
+        names = trials.inputs_by_rounding(present.dtype)[:_MOST_INPUTS]
+        tried = [(trials.agreement_with_rounded(name, present.dtype), name) for name in names]
+        for rank, (agreement, name) in enumerate(sorted(tried, key=lambda x: -x[0].error)):
+            if not agreement.is_cured or (is_cured_by_inputs and not rank):
+                found.append(Blame(Culprit("input", name, *agreement), None))
+    return sorted(found, key=lambda each: -each.culprit.error)
+
+
+def _culprit(trials: Trials, place: Place, agreement: Agreement) -> Culprit:
+    if isinstance(place, str):
+        return Culprit("sum", "", *agreement)
+    is_weight = isinstance(place, Tensor)
+    return Culprit("parameter" if is_weight else "module", trials.names[place], *agreement)
