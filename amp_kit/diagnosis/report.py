@@ -100,6 +100,8 @@ class Diagnosis:
 
     def _title(self) -> str:
         run = f"{dtype_name(self.dtype)}, loss scale {_number(self.loss_scale)}"
+        if not math.isfinite(self.loss_gap + self.error):
+            return f"{run}, loss {self.loss:.5g}"
         loss = f"loss {self.loss:.5g} ({self.loss_gap:+.2g} from fp32's)"
         gradient = f"cosine {self.cosine:.4f}, error {self.error:.1%}"
         return f"{run}, {loss}\ngradient against fp32's: {gradient}"

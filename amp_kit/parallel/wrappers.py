@@ -109,7 +109,7 @@ def _check_fsdp(name: str, module: nn.Module, plan: Mapping[Tensor, torch.dtype]
         raise ValueError(
             f"fully_shard needs one dtype in each group, but {dtypes.get(torch.float32)!r} stays "
             "in fp32 beside half weights. Call fully_shard on each batch norm and keep_fp32 module "
-            'by itself first, or use mode="torch".'
+            'by itself first, give a single weight a module of its own, or use mode="torch".'
         )
 
 
