@@ -7,6 +7,7 @@ import torch
 from cuda_rig.modes import Graph, Waits, pin_memory
 from cuda_rig.training import ADAMW, SGD, Pair, batch_norm_step
 
+import amp_kit
 from amp_kit import ops
 from amp_kit.model import weights
 from amp_kit.ops import validate
@@ -114,3 +115,25 @@ def test_a_replayed_step_follows_a_rate_that_is_a_tensor(driver, monkeypatch, op
     for _ in range(3):
         pair.halve_rate().train([False], graph.replay)
     pair.check()
+
+
+@linux
+def test_an_average_reads_nothing_and_its_replay_heeds_skips(driver):
+    pair, graph = Pair("cpu", torch.bfloat16, SGD, sizes=[9, 40]), Graph()
+    eager, replayed = (amp_kit.EMA(pair.model, 0.5) for _ in range(2))
+    pair.train([False])
+    eager.update(), replayed.update()
+    with Waits("cpu").watching() as found:
+        eager.update()
+    assert found == []
+    driver.run = lambda launch: (graph.nodes.append(launch.run), launch.run())
+    with graph:
+        replayed.update()
+    driver.run = lambda launch: launch.run()
+    assert len(graph.nodes) == 1
+    for overflow in (False, True, False):
+        before = replayed.module[0].clone()
+        pair.train([overflow])
+        eager.update(), graph.replay()
+        assert replayed.module[0].equal(eager.module[0])
+        assert replayed.module[0].equal(before) == overflow
