@@ -76,7 +76,7 @@ def _migrate_forward(self: Forward, target: Any, casts: Casts, override: Any) ->
         casts.operands.autocast, casts.operands.outputs = casts.autocast, casts.outputs
     self.__setstate__({"module": target, "override": override})
     if casts.inputs in HALF_DTYPES and casts.outputs is not None:
-        casts = dataclasses.replace(casts, watches_inputs=True)
+        casts = dataclasses.replace(casts, rounds_for_model=True)
     # Pickle goes on to add the module's stored attributes.
     forward.install(target, casts, is_root=casts.outputs is not None or casts.inputs in HALF_DTYPES)
 

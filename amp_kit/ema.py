@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from amp_kit import _checks, _torch
 from amp_kit._stored import Stored
 from amp_kit._torch import fsdp
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.model.containers import tensors_in
 from amp_kit.model.conversion import bare
 from amp_kit.model.plain import stripped
 from amp_kit.model.weights import flatten_rnns
@@ -162,8 +164,9 @@ def _plain_copy(model: nn.Module) -> nn.Module:
         for value in vars(module).values():
             if isinstance(value, getattr(dist, "ProcessGroup", ())):
                 memo[id(value)] = value
-            elif isinstance(value, Tensor) and not value.is_leaf:  # as weight_norm leaves one
-                memo[id(value)] = full_value(value)
+        for tensor in tensors_in(vars(module)):
+            if not tensor.is_leaf:  # a deep copy refuses it, and weight_norm leaves one
+                memo[id(tensor)] = full_value(tensor)
     with stripped(modules), fsdp.hidden(modules):
         module = copy.deepcopy(model, memo)
     flatten_rnns(module.modules())
@@ -186,6 +189,12 @@ def _pairs(copied: nn.Module, model: nn.Module) -> list[Pair]:
                     )
                 average = full_value(source)  # such as a cache that has grown
                 modules[prefix].register_buffer(key, average, key in module.state_dict())
+            if is_weight and average.dtype in HALF_DTYPES and is_plain_float(average):
+                raise RuntimeError(
+                    f"The EMA's module has been cast to {average.dtype}, in which an average loses "
+                    "small updates. Keep it in fp32: if it is a part of a model that you convert, "
+                    "put it in keep_fp32. To run it faster, call it under torch.autocast."
+                )
             if is_plain_float(source) or not is_weight:  # a quantized weight is never trained
                 pairs.setdefault(id(average), Pair(average, source, not is_weight))
     return list(pairs.values())

@@ -13,6 +13,7 @@ from amp_kit.model import lost_writes
 from amp_kit.model.conversion import listed_models
 from amp_kit.model.plain import is_our_hook, stripped
 from amp_kit.step.model_state import serves_hand_shards
+from amp_kit.step.plain_optimizers import watch_plain_optimizers
 from amp_kit.step.twins import Twin, can_have_twin
 
 _Models = TypeVar("_Models")
@@ -55,6 +56,7 @@ def _twins_in_place(models: list[nn.Module]) -> Iterator[None]:
     twins: dict[int, Twin] = {}  # by the id of the original
     with contextlib.ExitStack() as undo:
         undo.callback(lost_writes.excuse, before.values())
+        undo.callback(watch_plain_optimizers)
         with torch.inference_mode(False), torch.no_grad():
             for tensor in before.values():
                 if can_have_twin(tensor):

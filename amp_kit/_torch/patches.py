@@ -52,13 +52,12 @@ def on_new_autograd_function(callback: Callable[[Any], None]) -> None:
     base.__init_subclass__ = classmethod(__init_subclass__)
 
 
-def on_parameter_data(callback: Callable[[torch.Tensor, torch.Tensor | None], None]) -> None:
-    """Called with what each `parameter.data` returns, and with None when that is assigned."""
+def on_parameter_data(callback: Callable[[torch.Tensor, torch.Tensor | None], Any]) -> None:
+    """It gets what each `parameter.data` is to return, and returns that. Or None, on assignment."""
     data: Any = torch.Tensor.data
 
     def read(p: torch.Tensor) -> Any:
-        callback(p, view := data.__get__(p))
-        return view
+        return callback(p, data.__get__(p))
 
     def write(p: torch.Tensor, value: torch.Tensor) -> None:
         data.__set__(p, value)

@@ -11,9 +11,9 @@ from torch import nn
 
 from amp_kit.diagnosis.findings import Effect
 from amp_kit.diagnosis.probe import Event, is_leaf
-from amp_kit.diagnosis.rounding import find_cure
+from amp_kit.diagnosis.rounding import find_cure, is_harmed
 from amp_kit.diagnosis.trials import Options, Trials
-from amp_kit.model.islands import Islands
+from amp_kit.model.islands import Islands, find_islands
 from amp_kit.policy import dtype_name
 from amp_kit.step.slot import slot_of
 
@@ -33,12 +33,20 @@ def find_fixes(trials: Trials, present: Options) -> list[Fix]:
         found.append(_without_harm(trials, Options(torch.bfloat16, 1.0)))
     elif present.dtype == torch.bfloat16:
         found.append(_in_fp16(trials))
-    sound = (each for each in found if each is not None and trials.outcome(each).is_sound)
-    return [_as_fix(trials, present, each) for each in sound]
+    pasted = [_as_pasted(trials, each) for each in found if each is not None]
+    return [_as_fix(trials, present, each) for each in pasted if trials.outcome(each).is_sound]
+
+
+def _as_pasted(trials: Trials, options: Options) -> Options:
+    """Among several models, a name stands for each part that has it."""
+    if len(trials.models) == 1 or not options.islands:
+        return options
+    patterns = _patterns(trials, trials.outcome(options).fp32)
+    return replace(options, islands=frozenset(find_islands(trials.models, patterns)))
 
 
 def _without_harm(trials: Trials, options: Options | None) -> Options | None:
-    if options is None or not trials.outcome(options).is_sound or not trials.is_harmed(options):
+    if options is None or not trials.outcome(options).is_sound or not is_harmed(trials, options):
         return options
     cure = find_cure(trials, options)
     return cure and cure.options

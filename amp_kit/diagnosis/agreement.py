@@ -9,7 +9,7 @@ from torch import Tensor
 from amp_kit.ops.reference import widest_dtype
 
 # Relative errors of the whole gradient, which mean cosines of about 0.95 and at least 0.992.
-# Sound nets with batch norm come down to 0.97, since rounding flips some of their ReLUs and maxima.
+# Even small nets with batch norm come down to 0.97, since rounding flips some ReLUs.
 _HARMFUL, _CURED = 0.32, 0.125
 _CHUNK = 1 << 24  # bounds the copies in float64
 

@@ -19,7 +19,7 @@ class Passes:
         self.weights = {p for model in models for p in model.parameters()}
         self.accumulates = False  # whether any weight got more than one gradient
         self._sums: dict[Tensor, Tensor | None] = {}
-        self._has_backward_begun = False
+        self._has_backward_begun = self._is_in_backward = False
 
     def run(
         self,
@@ -52,9 +52,9 @@ class Passes:
     def _backward(self, loss: Tensor) -> None:
         if not loss.requires_grad:
             raise ValueError("The loss has no gradient. Do not detach it, or freeze every weight.")
-        if self._sums and not self._has_backward_begun:
+        if not self._has_backward_begun and any(p.grad is not None for p in self.weights):
             raise ValueError("The closure must only return the loss. Leave out its backward call.")
-        self._has_backward_begun = True
+        self._has_backward_begun = self._is_in_backward = True
         outsiders = [leaf for leaf in _leaves(loss) if leaf not in self.weights]
         try:
             # They must get no gradient, and reentrant checkpoints refuse backward(inputs=...).
@@ -63,10 +63,13 @@ class Passes:
             # The graph is kept, since the batch may have a history that the user still needs.
             (loss.float() * self.scale).backward(retain_graph=True)
         finally:
+            self._is_in_backward = False
             for leaf in outsiders:
                 leaf.requires_grad_(True)
 
     def _on_accumulated(self, p: Tensor) -> None:
+        if not self._is_in_backward:  # the closure's own, as for an adversarial example
+            return
         self.accumulates |= p in self._sums
         total = self._sums.setdefault(p, None)
         if self._sums_in_fp32 and p.grad is not None and p.dtype in HALF_DTYPES:

@@ -33,6 +33,11 @@ _UNREPEATABLE = (
     "This batch stays in range. Rounding could not be measured, since two runs in fp32 disagree. "
     "Have the closure use the same batch each time."
 )
+_CHAOTIC = (
+    "This batch stays in range. Its gradient is far from fp32's, but the loss is not, and a tiny "
+    "nudge to the weights unsettles fp32's gradient too. Deep nets with batch norm are like that, "
+    "and usually train well all the same."
+)
 _UNCURED = (
     "No option that was tried cured it. Do that computation on x.float(), inside "
     "torch.autocast(x.device.type, enabled=False)."
@@ -132,7 +137,8 @@ class Diagnosis:
     def _verdict(self) -> Iterator[str]:
         fault = self.fault
         if fault is None:
-            yield _UNREPEATABLE if math.isnan(self.cosine) else _SOUND
+            is_far = Agreement(self.cosine, self.error).is_harmed
+            yield _UNREPEATABLE if math.isnan(self.cosine) else _CHAOTIC if is_far else _SOUND
             return
         places = {None: "the loss", "": "the model's own forward"}
         place = places.get(fault.module, repr(fault.module))

@@ -11,6 +11,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from amp_kit.diagnosis.agreement import Agreement
@@ -21,6 +22,7 @@ _INPUTS, _SUMS = "cast_inputs", "fp32_grads"
 Place = nn.Module | Tensor | str
 _RUNS_PER_DOUBLING = 8  # of the model's size
 _MOST_CULPRITS, _MOST_INPUTS = 8, 4
+_SAME_LOSS, _FEW = 0.05, 6
 
 
 class Cure(NamedTuple):
@@ -31,6 +33,29 @@ class Cure(NamedTuple):
 class Blame(NamedTuple):
     culprit: Culprit
     place: Place | None  # None for an input
+
+
+def is_harmed(trials: Trials, options: Options) -> bool:
+    if not (trials.agreement(options).is_harmed and trials.is_repeatable):
+        return False
+    return not _is_chaos(trials, options)
+
+
+def _is_chaos(trials: Trials, options: Options) -> bool:
+    """Whether the net is merely as unsteady in fp32 too, as a deep one with batch norm is.
+
+    A nudge to the weights flips its ReLUs, so the error grows as the root of the nudge, and not in
+    proportion. Its loss hardly changes, and no few places are to blame.
+    """
+    loss, true = trials.outcome(options).trace.loss, trials.reference.loss
+    if not abs(loss - true) <= _SAME_LOSS * abs(true):
+        return False
+    rounding = torch.finfo(options.dtype).eps / 2
+    large, small = (trials.agreement_after_nudge(rounding / times).error for times in (1, 16))
+    if large > 8 * small:  # the root would give 4, and proportion 16
+        return False
+    cure = find_cure(trials, options)
+    return cure is not None and len(cure.needed) > _FEW
 
 
 def find_cure(trials: Trials, present: Options) -> Cure | None:

@@ -14,7 +14,7 @@ from amp_kit.diagnosis.findings import Culprit, Fault, Row
 from amp_kit.diagnosis.passes import Closure
 from amp_kit.diagnosis.probe import Event, Layer
 from amp_kit.diagnosis.report import Diagnosis
-from amp_kit.diagnosis.rounding import find_culprits, find_cure
+from amp_kit.diagnosis.rounding import find_culprits, find_cure, is_harmed
 from amp_kit.diagnosis.trials import Options, Trials, underflow, without_masks
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.casts import casts_of
@@ -22,6 +22,7 @@ from amp_kit.parallel.shards import is_dtensor
 from amp_kit.policy import parse_dtype
 from amp_kit.scalers import scale_value
 from amp_kit.step.optimizer import AMPOptimizer
+from amp_kit.step.twins import refuse_twins
 
 
 @_checks.explains_keywords
@@ -60,11 +61,11 @@ def diagnose(
     present = Options(half, scale)
     outcome, fault = trials.outcome(present), _fault_of_range(trials, present)
     culprits: list[Culprit] = []
-    if fault is None and trials.is_harmed(present):
+    if fault is None and is_harmed(trials, present):
         fault, culprits = _fault_of_rounding(trials, present)
     fixes = find_fixes(trials, present) if fault is not None and trials.reference.finite else []
     agreement = trials.agreement(present)
-    is_known = fault is not None or not agreement.is_harmed
+    is_known = fault is not None or not agreement.is_harmed or trials.is_repeatable
     return Diagnosis(
         dtype=half,
         loss_scale=scale,
@@ -95,6 +96,7 @@ def _check(models: list[Any], closure: Any, optimizer: Any) -> None:
     if optimizer is not None and not isinstance(optimizer, AMPOptimizer):
         raise TypeError("optimizer must be the one that convert returned. Or leave it out.")
     params = [p for model in models for p in model.parameters()]
+    refuse_twins(params, "diagnose")
     if any(is_dtensor(p) for p in params):
         raise ValueError(
             "diagnose cannot run a sharded model. Load optimizer.fp32_state_dict(model, "

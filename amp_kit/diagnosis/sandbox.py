@@ -116,7 +116,7 @@ def recast(
             forward.install(module, replace(old or Casts(), inputs=fp32, autocast=fp32))
         elif old is not None:
             new = replace(old, inputs=moved(old.inputs), outputs=moved(old.outputs))
-            if old.watches_inputs and not cast_inputs:
+            if old.rounds_for_model and not cast_inputs:
                 new = replace(new, inputs=own_input_dtype(module))
             feeds = old.feeds_islands or (module in models and bool(islands))
             forward.install(module, replace(new, autocast=moved(old.autocast), feeds_islands=feeds))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -31,13 +31,14 @@ _REPEATED = 0.02  # the error between two fp32 runs that a GPU's order of summin
 
 @dataclass(frozen=True)
 class Options:
-    """The last three are beyond what the model has already."""
+    """The islands and the two switches are beyond what the model has already."""
 
     dtype: torch.dtype
     scale: float
     islands: frozenset[nn.Module | Tensor] = frozenset()
     cast_inputs: bool = True
     fp32_grads: bool = False
+    nudge: float = 0.0
 
 
 _FP32 = Options(torch.float32, 1.0)
@@ -90,7 +91,7 @@ class Trials:
     @functools.cached_property
     def rounds_inputs(self) -> bool:
         casts = filter(None, map(casts_of, self.parts.modules.members))
-        return not self._converted or any(each.watches_inputs for each in casts)
+        return not self._converted or any(each.rounds_for_model for each in casts)
 
     @functools.cached_property
     def fits_fp16(self) -> bool:
@@ -125,9 +126,15 @@ class Trials:
         modules = {part for part in islands if isinstance(part, nn.Module)}
         in_fp32 = islands.union(*(module.parameters(recurse=False) for module in modules))
 
+        generator = torch.Generator().manual_seed(0)
+
         def value(p: Tensor) -> Tensor:
             is_rounded = p.dtype in HALF_DTYPES and self._converted and p not in in_fp32
-            return full_value(p).to(dtype) if is_rounded else full_value(p)
+            values = full_value(p).to(dtype) if is_rounded else full_value(p)
+            if options.nudge and values.is_floating_point():
+                noise = torch.rand(p.shape, generator=generator).to(values)
+                values *= 1 + options.nudge * (2 * noise - 1)
+            return values
 
         with sandbox(self._outer, value) as stand_ins:
             if self._converted or dtype == torch.float32:
@@ -169,8 +176,9 @@ class Trials:
     def is_repeatable(self) -> bool:
         return self.agreement(_FP32).error <= _REPEATED
 
-    def is_harmed(self, options: Options) -> bool:
-        return self.agreement(options).is_harmed and self.is_repeatable
+    def agreement_after_nudge(self, size: float) -> Agreement:
+        """Of a run that is in fp32, with each weight moved by up to this share of itself."""
+        return self.agreement(replace(_FP32, nudge=size))
 
     def inputs_by_rounding(self, half: torch.dtype) -> list[str]:
         return self._inputs.by_rounding(half)

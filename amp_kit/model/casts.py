@@ -39,7 +39,7 @@ class Casts(Stored, kind="casts"):
     guard: StatisticsGuard | None = None
     feeds_islands: bool = False
     outputs_if_last: torch.dtype | None = None  # in a pipeline
-    watches_inputs: bool = False  # a model's own do, if it rounds them
+    rounds_for_model: bool = False  # `inputs` is for a model's own, and not for a layer's
 
     def __post_init__(self) -> None:
         own = (self.inputs, self.outputs, self.autocast, self.guard)
@@ -47,7 +47,7 @@ class Casts(Stored, kind="casts"):
         self.only_operands: bool
         vars(self)["only_operands"] = all(each is None for each in own)
         self.watch: InputWatch | None
-        vars(self)["watch"] = InputWatch() if self.watches_inputs else None
+        vars(self)["watch"] = InputWatch() if self.rounds_for_model else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -64,7 +64,7 @@ class Casts(Stored, kind="casts"):
         if self.guard is not None and not traced:
             self.guard.before_forward(getattr(owner, "training", False))
         if not traced and self.watch is not None:
-            self.watch.before_forward()
+            self.watch.before_forward(owner)
         if self.inputs == torch.float32:
             return self._compute(owner, function, *map_tensors(self._cast_input, (args, kwargs)))
         if self.inputs is None or not rounds or self._stays_in_fp32(owner):

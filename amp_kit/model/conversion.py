@@ -88,7 +88,7 @@ def convert_forwards(
         if model not in islands and policy.autocast:
             root = replace(root, autocast=half)
         if model not in islands and policy.weights == "half" and policy.cast_inputs:
-            root = replace(root, inputs=half, feeds_islands=bool(islands), watches_inputs=True)
+            root = replace(root, inputs=half, feeds_islands=bool(islands), rounds_for_model=True)
         for module in _called_parts(model):
             casts[module] = _as_root(casts[module], root)
             roots.add(module)

@@ -35,11 +35,11 @@ class InputWatch:
         self._forwards = 0
 
     @dispatcher.never_compiled_at_all
-    def before_forward(self) -> None:
+    def before_forward(self, model: nn.Module) -> None:
         """A model that follows another may run before any optimizer has taken a step."""
         if self._forwards < _MOST_FORWARDS and not _torch.is_jit_tracing():
             self._forwards += 1
-            lost_writes.look()
+            lost_writes.look(model)
 
     @dispatcher.never_compiled_at_all
     def look(self, module: nn.Module, given: Any, copies: dict[int, Any]) -> dict[int, str]:

@@ -10,7 +10,7 @@ import itertools
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -21,12 +21,15 @@ from torch.optim.swa_utils import AveragedModel
 from amp_kit import _torch
 from amp_kit._torch import dispatcher, patches
 from amp_kit.formats import HALF_DTYPES
+from amp_kit.model import arithmetic
 from amp_kit.ops.rows import storage_is_short
 from amp_kit.parallel.shards import local
 
 _STEPS_WATCHED, _STEPS_FOR_SUSPECTS = 8, 40
 _MOST_SUSPECTS, _SAMPLE_LENGTH = 16, 256
 _SMALL = 1 / 16  # of the weight's largest magnitude
+_SOFT = 1 / 5  # of the way to the weight that it follows
+_LOST = 1 / 4  # of what an operation was to change
 _watches: "weakref.WeakSet[WriteWatch]" = weakref.WeakSet()  # those that are still open
 _slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()  # by weight
 
@@ -53,7 +56,8 @@ class _Writes:
     views: deque[Tensor] = field(default_factory=lambda: deque(maxlen=8))  # from `.data`
     was_assigned: bool = False
     sample: Tensor | None = None
-    address: int = 0  # of the sample
+    earlier: Tensor | None = None  # the sample before the optimizer's own write
+    has_lost: bool = False
     count: int = 0
     lossy: int = 0
 
@@ -91,39 +95,30 @@ class WriteWatch:
         if slot.is_trained or values.dtype not in HALF_DTYPES:
             self.excuse(slot)
 
-    def note_data(self, slot: Slot, view: Tensor | None) -> None:
-        """`.data` has a version of its own. Without a view, it was assigned."""
-        if (writes := self._weights.get(slot)) is None or writes.version is None:
-            return
-        if view is None:
-            writes.was_assigned = True
-            writes.views.clear()  # they would keep the old memory alive
-        elif not view.is_inference():
-            writes.views.append(view)
+    def writes_to(self, slot: Slot | None) -> _Writes | None:
+        return None if slot is None else self._weights.get(slot)
 
     def remember(self) -> None:
         room = _MOST_SUSPECTS
         for slot, writes in self._weights.items():
             writes.version = _torch.version(slot.param) if _can_lose(slot) else None
-            writes.was_assigned, writes.sample = False, None
+            writes.was_assigned, writes.has_lost, writes.sample = False, False, None
             writes.views.clear()
             if writes.count > 1 and writes.version is not None and (room := room - 1) >= 0:
                 writes.sample = _sample(slot)
-                writes.address = 0 if writes.sample is None else local(slot.param).data_ptr()
+                arithmetic.listen(type(slot.param), _on_arithmetic)
 
     def judge(self) -> None:
         for slot, writes in self._weights.items():
             if writes.version is None or not _can_lose(slot):
                 continue
-            directly = _torch.version(slot.param) != writes.version
-            if not (directly or writes.was_assigned or any(map(_torch.version, writes.views))):
+            was_written = _torch.version(slot.param) != writes.version or writes.was_assigned
+            if not (was_written or any(map(_torch.version, writes.views))):
                 continue
             writes.count += 1
-            if directly and slot.is_trained:
-                _excuse_clamps(type(slot.param))
             if writes.sample is not None and (new := _sample(slot)) is not None:
-                was_moved = local(slot.param).data_ptr() != writes.address  # as by offloading
-                writes.lossy += _is_lossy(slot, writes.sample, new, directly and not was_moved)
+                writes.lossy += writes.has_lost or _has_crept(slot, writes, new)
+                writes.earlier = new
             if writes.lossy > 1:
                 self._close()
                 warnings.warn(_warning(slot), stacklevel=2)
@@ -161,9 +156,13 @@ def _judging(is_step: bool) -> Iterator[None]:
 
 
 @dispatcher.never_compiled_at_all
-def look() -> None:
-    with own_writes(is_step=False):
-        pass
+def look(model: nn.Module) -> None:
+    """At this model's weights alone."""
+    slots = _slots_of(itertools.islice(model.parameters(), 1)) if _watches else []
+    for watch, slot in itertools.product(_watches, slots):
+        if watch.writes_to(slot) is not None and not _torch.is_capturing_graph():
+            watch.judge()
+            watch.remember()
 
 
 @dispatcher.never_compiled_at_all
@@ -196,23 +195,26 @@ def _sample(slot: Slot) -> Tensor | None:
     return sample.to("cpu", torch.float32)
 
 
-def _is_lossy(slot: Slot, old: Tensor, new: Tensor, directly: bool) -> bool:
-    if new.shape != old.shape or not (new - old).abs().max() <= _SMALL * old.abs().max():
+def _has_crept(slot: Slot, writes: _Writes, new: Tensor) -> bool:
+    """Whether the values alone show a small write that was meant to have more bits."""
+    old = writes.sample
+    if (
+        old is None
+        or new.shape != old.shape
+        or not (new - old).abs().max() <= _SMALL * old.abs().max()
+    ):
         return False
-    if not slot.is_trained:  # a copy of the whole weight that it follows loses nothing
+    if not slot.is_trained:
         alike = (
             x for x in list(_slots.values()) if x.is_trained and x.param.shape == slot.param.shape
         )
-        sources = [sample for sample in map(_sample, alike) if sample is not None]
-        return bool(sources) and not any(new.equal(x) or old.equal(x) for x in sources)
-    # A mask or a clamp leaves each element alone, or gives it a value that is meant to be exact.
-    written = new[new != old]
-    if not len(written):  # through `.data`, there is no telling it from a clamp
-        return directly and bool(local(slot.param).all())
-    is_exact = written == 0
-    if not directly or new.min() < new.max():
-        is_exact |= (written == new.min()) | (written == new.max())
-    return not is_exact.all()
+        distances = [(x - old).norm() for x in map(_sample, alike) if x is not None]
+        return bool(distances) and bool((new - old).norm() < _SOFT * min(distances))
+    # A mask, a clamp and a restored row give an element a value that is meant to be exact.
+    is_exact = (new == old) | (new == 0) | (new == new.min()) | (new == new.max())
+    if writes.earlier is None or writes.earlier.shape != new.shape:
+        return False
+    return not (is_exact | (new == writes.earlier)).all()
 
 
 def _warning(slot: Slot) -> str:
@@ -231,32 +233,42 @@ def _warning(slot: Slot) -> str:
 
 
 @functools.cache
-def _excuse_clamps(kind: type) -> None:
-    """A clamp within its bounds looks just like a write that was lost, and is common."""
-
-    def excusing(clamp: Any) -> Any:
-        @functools.wraps(clamp)
-        def method(weight: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-            excuse([weight])
-            return clamp(weight, *args, **kwargs)
-
-        return method
-
-    for name in ("clamp_", "clip_", "clamp_min_", "clamp_max_"):
-        setattr(kind, name, excusing(getattr(kind, name)))
-
-
-@functools.cache
 def _install_hooks() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_new_child)
     patches.on_parameter_data(_on_data)
 
 
+def _watched(p: Tensor) -> list[_Writes]:
+    slot = _slots.get(id(p)) if _watches else None
+    found = (watch.writes_to(slot) for watch in (list(_watches) if slot else ()))
+    return [writes for writes in found if writes is not None and writes.version is not None]
+
+
 @dispatcher.never_compiled_at_all
-def _on_data(p: Tensor, view: Tensor | None) -> None:
-    if _watches and (slot := _slots.get(id(p))) is not None:
-        for watch in list(_watches):
-            watch.note_data(slot, view)
+def _on_data(p: Tensor, view: Tensor | None) -> Tensor | None:
+    """`.data` has a version of its own. Without a view, it was assigned."""
+    for writes in _watched(p):
+        if view is None:
+            writes.was_assigned = True
+            writes.views.clear()  # they would keep the old memory alive
+        elif not view.is_inference():
+            if writes.sample is not None and type(view) is Tensor:
+                arithmetic.listen(arithmetic.HeardView, _on_arithmetic)
+                view = view.as_subclass(arithmetic.HeardView)
+                view.weight = p
+            writes.views.append(view)
+    return view
+
+
+@torch.no_grad()
+def _on_arithmetic(target: Tensor, operation: Callable[[Tensor], Tensor]) -> None:
+    weight = target.weight if isinstance(target, arithmetic.HeardView) else target
+    for writes in _watched(weight):
+        if writes.sample is not None and not _torch.is_capturing_graph():
+            before = target.detach().float()
+            exact = local(operation(before.clone()))
+            lost = (exact.to(target.dtype) - exact).norm()
+            writes.has_lost |= bool(lost > _LOST * (exact - local(before)).norm())
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -12,7 +12,7 @@ from amp_kit import _torch
 
 
 class _Thread(threading.local):
-    outside: int | None = None  # the depth at which the running forward began
+    depth_at_start: int | None = None  # of the running forward, or of the last that was traced
 
     def __reduce__(self) -> str:
         return "thread"
@@ -29,12 +29,12 @@ def _depth() -> int:
 @_torch.constant_when_compiled
 def regions_entered() -> int:
     """Since the forward began. A context around the whole model is not among them."""
-    return 0 if thread.outside is None else _depth() - thread.outside
+    return 0 if thread.depth_at_start is None else _depth() - thread.depth_at_start
 
 
 def begin_forward(entered: int) -> None:
     """A recomputation begins inside the regions that its first run had entered."""
-    thread.outside = _depth() - entered
+    thread.depth_at_start = _depth() - entered
 
 
 def is_turned_off() -> bool:

@@ -27,7 +27,7 @@ def current_operands() -> Operands | None:
 
 @contextlib.contextmanager
 def eagerly(operands: Operands, entered: int | None = None) -> Iterator[None]:
-    has_key, outer, outside = dispatch.is_usable(), thread.operands, regions.thread.outside
+    has_key, outer, depth = dispatch.is_usable(), thread.operands, regions.thread.depth_at_start
     earlier = dispatcher.spare_key_state() if has_key else dispatcher.OFF
     try:
         thread.operands = operands
@@ -38,7 +38,7 @@ def eagerly(operands: Operands, entered: int | None = None) -> Iterator[None]:
         with contextlib.nullcontext() if has_key else operands:
             yield
     finally:
-        thread.operands, regions.thread.outside = outer, outside
+        thread.operands, regions.thread.depth_at_start = outer, depth
         if has_key:
             dispatcher.set_spare_key(earlier)
 

@@ -31,6 +31,7 @@ class Conversion(Stored, kind="conversion"):
         # Masters that a load has replaced since the last step, in case the half weights come back
         # from a backup. They are on the host, where there is room.
         self.displaced: dict[Slot, Tensor] = {}
+        self.may_have_backup = False  # a load right after `convert` is spared that copy
         self.writes = WriteWatch()
         self._slots: WeakValueDictionary[int, Slot] = WeakValueDictionary()
         self._kept: set[Slot] = set()

@@ -53,6 +53,7 @@ class AfterSave(_Hook, kind="after save"):
         for name, p in _own_parameters(module, prefix).items():
             if (slot := slot_of(p)) is not None:
                 slot.follow_cast()  # the entry shares the weight's memory
+                slot.conversion.may_have_backup = True
             if name in saved and saved[name] is not p:  # as it is with keep_vars=True
                 saved[name] = self._shards.export(original_of(p), saved[name])
 

@@ -36,7 +36,15 @@ from amp_kit.step.own_step import OwnStepper
 from amp_kit.step.skips import StepReport, explain_skips
 from amp_kit.step.slot import slot_of
 from amp_kit.step.stepper import Stepper
-from amp_kit.step.twins import Twin, open_twins, original_of, paused, refuse_twins, twins_among
+from amp_kit.step.twins import (
+    Twin,
+    open_twins,
+    original_of,
+    paused,
+    refuse_expired_twins,
+    refuse_twins,
+    twins_among,
+)
 from amp_kit.step.wrapper import OptimizerWrapper, check_wrappable
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -82,6 +90,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         check_wrappable(optimizer)
         params = [p for group in optimizer.param_groups for p in group["params"]]
         refuse_twins(params, "AMPOptimizer")
+        refuse_expired_twins(params)
         check_optimizer(optimizer, any(p.dtype in HALF_DTYPES for p in params))
         conversion = next((slot.conversion for slot in map(slot_of, params) if slot), None)
         policy, half = Policy(), torch.bfloat16
@@ -269,6 +278,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         with lost_writes.own_writes(is_step=True):
             loss, verdict = self._stepper.step(closure)
         self._conversion.displaced.clear()
+        self._conversion.may_have_backup = True
         self._conclude(verdict)
         return loss
 

@@ -12,13 +12,14 @@ from amp_kit.rules import rule_for
 from amp_kit.step.exchange import running_exchanges
 from amp_kit.step.header import HEADER
 from amp_kit.step.slot import slot_of
+from amp_kit.step.twins import refuse_expired_twins
 from amp_kit.step.wrapper import OptimizerWrapper, is_wrapped
 
 _cleared: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # so that each pays only once
 
 
 def watch_plain_optimizers() -> None:
-    """After each conversion."""
+    """After each conversion, and each `full_precision` block."""
     _cleared.clear()
     _install_hook()
 
@@ -42,6 +43,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     plain = [group for group in optimizer.param_groups if group.get(HEADER, ()) is not None]
     if not plain or optimizer in _cleared:
         return
+    refuse_expired_twins(p for group in plain for p in group["params"])
     trained = (slot_of(p) for group in plain for p in group["params"] if p.requires_grad)
     slots = [slot for slot in trained if slot is not None and slot.conversion.by_convert]
     if any(slot.param.dtype in HALF_DTYPES and slot.master_option for slot in slots):

@@ -166,7 +166,8 @@ class Slot:
         if self.master is None or not self.has_master:
             return
         displaced = self.conversion.displaced
-        if values.dtype != self.param.dtype and self not in displaced:
+        may_return = self.conversion.may_have_backup and self not in displaced
+        if values.dtype != self.param.dtype and may_return:
             displaced[self] = local(self.value()).cpu()
         self.assign(self.master if self.has_whole_master else self.value())
         master, values = self.master, values.to(self.master.device)

@@ -19,6 +19,7 @@ from amp_kit.step.slot import slot_of
 
 # Each is here twice: by the id of the original, and by that of the tensor in its place.
 open_twins: dict[int, "Twin"] = {}
+_EXPIRED = "_amp_kit_expired"
 
 
 def is_plain_float(tensor: Tensor) -> bool:
@@ -30,7 +31,7 @@ def is_plain_float(tensor: Tensor) -> bool:
 def can_have_twin(tensor: Tensor) -> bool:
     if id(tensor) in open_twins or nn.parameter.is_lazy(tensor) or not is_plain_float(tensor):
         return False
-    return tensor.dtype in HALF_DTYPES or isinstance(tensor, nn.Parameter)
+    return tensor.dtype in HALF_DTYPES or slot_of(tensor) is not None
 
 
 def original_of(tensor: Tensor) -> Tensor:
@@ -49,6 +50,14 @@ def refuse_twins(tensors: Iterable[Tensor], action: str) -> None:
         )
 
 
+def refuse_expired_twins(tensors: Iterable[Tensor]) -> None:
+    if any(_EXPIRED in vars(tensor) for tensor in tensors):
+        raise RuntimeError(
+            "This optimizer holds weights from inside a full_precision block that has ended, and "
+            "would not train the model. Build it outside the block."
+        )
+
+
 class Twin:
     def __init__(self, original: Tensor) -> None:
         self.original, self._kind, self._slot = original, type(original), slot_of(original)
@@ -57,7 +66,7 @@ class Twin:
             self._slot.follow_cast()
         if original.dtype in HALF_DTYPES:
             values = values.float() if self._slot is None else self._slot.writable_value()
-        self.tensor = values
+        self.tensor = self._first_values = values
         if isinstance(original, nn.Parameter):
             is_subclass = type(original) is not nn.Parameter and not is_dtensor(original)
             self.tensor = (
@@ -67,19 +76,25 @@ class Twin:
             self.tensor.requires_grad_(original.requires_grad)
         self._version = _torch.version(self.tensor)
         self._shows_gradient = original.is_leaf and original.grad is not None
-        self._drops_gradient = False
-        if self._shows_gradient:
-            self.tensor.grad_dtype = None
-            self.tensor.grad = original.grad
+        self._hook = None
+        if self._shows_gradient and original.grad is not None:
+            self.tensor.grad = original.grad.detach().to(values.dtype, copy=True)
             if self.tensor.requires_grad:
-                self.tensor.register_hook(self._hide_gradient)
+                self._hook = self.tensor.register_hook(self._give_gradient_back)
 
-    def _hide_gradient(self, _: Any = None) -> None:
-        """The original's may carry the loss scale, so a backward pass inside must not add to it."""
-        if self._shows_gradient:
-            self._shows_gradient, self._drops_gradient = False, self.tensor.grad is None
-            self.tensor.grad = None
-            self.tensor.grad_dtype = self.tensor.dtype
+    def _give_gradient_back(self, _: Any = None) -> None:
+        """It may carry the loss scale, so a backward pass inside must not add to it."""
+        if not self._shows_gradient:
+            return
+        shown, self.tensor.grad, self._shows_gradient = self.tensor.grad, None, False
+        with paused([self] if id(self.tensor) in open_twins else [], writes_back=False):
+            own = self.original.grad
+            if shown is None or own is None or shown.shape != own.shape:
+                self.original.grad = None
+            elif own.layout == torch.strided and not _torch.is_constant_zero(own):
+                local(own).data.copy_(local(shown).detach())
+            elif own.is_sparse:
+                self.original.grad = shown.to(own.dtype)
 
     def open(self) -> None:
         """From now on, whoever has kept the original acts on the twin."""
@@ -107,7 +122,11 @@ class Twin:
     @torch.no_grad()
     def write_back(self) -> None:
         """While it is paused."""
-        original, values = self.original, self.tensor.detach()
+        original, values, first = self.original, self.tensor.detach(), self._first_values
+        if values.dtype in HALF_DTYPES and values.shape == first.shape:
+            # The model was cast, as for an export. What is still the cast of a value keeps that.
+            first = first.to(values.device)
+            values = torch.where(first.to(values.dtype) == values, first, values)
         if (values.shape, values.device) != (original.shape, original.device):
             set_values(original, values.to(original.dtype))
             if self._slot is not None and self._slot.master is not None:
@@ -124,22 +143,24 @@ class Twin:
 
     def close(self) -> None:
         self.pause()
-        self._hide_gradient()
-        if self._drops_gradient:
-            self.original.grad = None
+        self._give_gradient_back()
+        if self._hook is not None:
+            self._hook.remove()
         if isinstance(self.original, nn.Parameter):
             self.original.requires_grad_(self.tensor.requires_grad)
         self.write_back()
+        self.tensor.__dict__ = {_EXPIRED: True}
 
 
 @contextlib.contextmanager
-def paused(twins: list[Twin]) -> Iterator[None]:
+def paused(twins: list[Twin], *, writes_back: bool = True) -> Iterator[None]:
     """Inside, these originals are themselves again, and have all that was written so far."""
     with contextlib.ExitStack() as undo:
         for twin in twins:
             undo.callback(twin.open)
             twin.pause()
-            twin.write_back()
+            if writes_back:
+                twin.write_back()
         yield
 
 

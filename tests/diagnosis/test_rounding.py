@@ -221,3 +221,52 @@ def test_a_closure_that_changes_its_batch_raises_no_alarm():
     report = amp_kit.diagnose(model, loss, dtype="bf16")
     assert report.fault is None and report.to_dict()["cosine"] == "nan"
     assert "same batch each time" in str(report)
+
+
+def classifier(model, x):
+    labels = torch.arange(len(x)) % 8
+    return model, lambda model: F.cross_entropy(model(x), labels)
+
+
+def test_a_deep_net_with_batch_norm_raises_no_alarm():
+    def build():
+        blocks = [(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU()) for _ in range(14)]
+        return classifier(nn.Sequential(*sum(blocks, ()), nn.Linear(32, 8)), torch.randn(256, 32))
+
+    report = diagnosed(build)
+    assert report.cosine == pytest.approx(true_agreement(build)[0], rel=1e-3) and report.error > 0.4
+    assert (report.fault, report.fixes) == (None, [])
+    assert "unsettles fp32's gradient too" in str(report)
+
+
+def test_a_sensitive_layer_before_relus_is_named_though_the_loss_hardly_changes():
+    def build():
+        model = nn.Sequential(nn.Linear(16, 64), nn.LayerNorm(64), nn.ReLU(), nn.Linear(64, 8))
+        model[0].bias.data += 200
+        return classifier(model, torch.randn(256, 16))
+
+    report = diagnosed(build)
+    assert abs(report.loss_gap) < 0.01 * report.loss and report.fault.module in ("0", "1")
+    assert_cures(report, build)
+
+
+def test_the_closure_may_have_a_backward_pass_of_its_own():
+    model, x = chain(), torch.randn(16, 8)
+
+    def adversarial():
+        z = x.clone().requires_grad_()
+        model(z).sum().backward()
+        model.zero_grad()
+        return model(x + 0.01 * z.grad).square().mean()
+
+    assert amp_kit.diagnose(model, adversarial, dtype="bf16").cosine > 0.999
+
+
+def test_among_several_models_the_share_is_that_of_the_pasted_names():
+    torch.manual_seed(0)
+    (model, loss), other = sensitive.output_far_from_zero(), mlp(64)
+    report = amp_kit.diagnose([other, model], lambda: loss(model), dtype="bf16")
+    assert report.fault.module == "1.4"
+    params = [*nn.ModuleList(amp_kit.convert([other, model], **report.fixes[0])[0]).parameters()]
+    kept = sum(p.numel() for p in params if p.dtype == torch.float32)
+    assert report.effects[0].fp32_share == kept / sum(p.numel() for p in params)

@@ -227,3 +227,19 @@ def test_bad_input_is_refused_and_changes_nothing():
         with pytest.raises(error, match=message):
             call()
     assert_identical(ema.state_dict(), before)
+
+
+def test_a_teacher_inside_the_model_must_stay_in_fp32():
+    def with_teacher(**options):
+        student = Weights([1.0])
+        student.notes = {"last": student[0] * 2}  # which a deep copy alone would refuse
+        ema = EMA(student, 0.999)
+        ema.update()
+        in_format("bf16", nn.ModuleDict({"student": student, "teacher": ema.module}), **options)
+        student[0].data.fill_(2)
+        ema.update()
+        return ema.module[0].item()
+
+    assert with_teacher(keep_fp32="teacher") == pytest.approx(1.001)
+    with pytest.raises(RuntimeError, match="put it in keep_fp32"):
+        with_teacher()

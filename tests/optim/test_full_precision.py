@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -255,6 +256,7 @@ def test_training_and_converting_inside_are_refused():
             lambda: copy.deepcopy(opt),
             lambda: amp_kit.convert(run.model),
             lambda: amp_kit.revert(run.model),
+            lambda: amp_kit.diagnose(run.model, lambda: run.model(X).sum()),
             lambda: amp_kit.AMPOptimizer(torch.optim.SGD(run.model.parameters())),
         ):
             with pytest.raises(RuntimeError, match="cannot run inside full_precision"):
@@ -266,8 +268,39 @@ def test_training_and_converting_inside_are_refused():
 
 def test_a_model_that_is_not_converted_is_itself():
     model = network()
-    before = model(X)
+    before, weight = model(X), model[0].weight
     with full_precision(model):
+        assert model[0].weight is weight
         assert_identical(model(X), before)
         model[0].bias.data = torch.ones(4)
     assert (model[0].bias == 1).all()
+
+
+@with_all_bits
+def test_a_cast_for_an_export_leaves_the_masters_whole(name):
+    run = in_format(name, network()).train([0])
+    before = run.weights()
+    with full_precision(run.model):
+        assert run.model.bfloat16().state_dict()["0.bias"].dtype == torch.bfloat16
+    assert_identical(run.weights(), before)
+
+
+def test_a_model_that_has_gradients_can_be_exported_and_frees_its_twins():
+    run = in_format("split", nn.Linear(4, 4))
+    run.backward(1.0, 1.0)
+    with full_precision(run.model):
+        twin = weakref.ref(run.model.weight)
+    assert twin() is None
+    with full_precision(run.model):
+        assert_identical(torch.export.export(run.model, (X,)).module()(X), run.model(X))
+
+
+@pytest.mark.parametrize("name", ["bf16", "torch"])
+def test_an_optimizer_from_inside_is_refused_afterwards(name):
+    model = in_format(name, network()).model
+    with full_precision(model):
+        inside = torch.optim.SGD(model.parameters())
+        inside.step()
+    for use in (inside.step, lambda: amp_kit.AMPOptimizer(inside)):
+        with pytest.raises(RuntimeError, match="block that has ended"):
+            use()

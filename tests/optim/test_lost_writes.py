@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from optim_rig import WITH_ALL_BITS, Weights, assert_identical, in_format
+from optim_rig import WITH_ALL_BITS, Weights, assert_identical, in_format, through_a_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
@@ -45,22 +45,17 @@ def test_a_backup_from_before_a_step_brings_no_low_bits_back():
 
 
 def decay_in_place(p):
-    p *= 1 - 1e-3
-
-
-def normalize(p):
-    p.copy_(p * (3 / p.norm()))
+    p *= 1 - 1e-4
 
 
 @with_half_weights
 @pytest.mark.parametrize(
     ("values", "write"),
     [
-        ([1.0], lambda p: p.mul_(1 - 1e-3)),
+        ([1.0], lambda p: p.mul_(1 - 1e-4)),
         ([1.0], decay_in_place),
-        ([1.0], lambda p: torch._foreach_mul_([p], 0.99)),
-        ([1.0, 2, 1.5], lambda p: p.data.mul_(0.99)),
-        ([1.0, 2, 2], normalize),
+        ([0.0, 1.0], lambda p: p.data.mul_(1 - 1e-4)),
+        ([1.0, 2, 1.5], lambda p: torch._foreach_mul_([p], 0.99)),
     ],
 )
 def test_small_writes_after_each_step_are_named_once(name, values, write):
@@ -87,6 +82,11 @@ def swapped_and_restored(p):
         lambda p: p.mul_(torch.tensor([0, 1, 1])),
         lambda p: p.copy_(torch.randn(3)),
         lambda p: p.data.clamp_(-10, 10),
+        lambda p: p.detach().clamp_(-10, 10),
+        lambda p: p.copy_(p.clamp(-10, 10)),
+        lambda p: p.nan_to_num_(),
+        lambda p: p.data.__setitem__(1, 1.0),
+        lambda p: p.data.mul_(torch.tensor([0, 1, 1])),
         lambda p: p.data.norm(),
         swapped_and_restored,
     ],
@@ -150,6 +150,23 @@ def test_a_copy_that_is_left_alone_or_replaced_whole_is_not_named(source, lr):
     }[source]
     trained(run, update)
     assert target[0].equal(run.model[0]) == (source in ("weights", "data"))
+
+
+def test_a_frozen_codebook_that_follows_its_inputs_is_named():
+    model = Weights([1.0], [1.0, 1.0])
+    model[1].requires_grad_(False)
+    run = in_format("bf16", model)
+    with pytest.warns(UserWarning, match="weight '1'.*full_precision"):
+        trained(run, lambda: model[1].data.mul_(0.999).add_(torch.full((2,), 0.002)))
+
+
+def test_the_data_of_a_suspect_is_saved_as_a_plain_tensor():
+    run = in_format("bf16", Weights([1.0]))
+    trained(run, lambda: run.model[0].data.clamp_(0, 2), steps=5)
+    data = run.model[0].data
+    assert {type(x) for x in (through_a_file(data), copy.deepcopy(data), data + 1)} == {
+        torch.Tensor
+    }
 
 
 def test_a_follower_is_named_in_its_first_forwards_too():
