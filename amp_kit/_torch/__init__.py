@@ -48,6 +48,9 @@ CALL = "_call_impl"
 # The tensor types whose memory simply holds their values.
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+_COMPILER_LISTS_ATTRIBUTES = torch.__version__ >= "2.13"
+_PARTS_OF_DISTRIBUTIONS = ("base_dist", "_param", "_dirichlet", "_categorical")
+
 
 def version(tensor: Tensor) -> int:
     """Goes up with each write in place."""
@@ -157,6 +160,19 @@ def copy_of(tensor: Tensor) -> Tensor:
     parts = {name: copy_of(getattr(tensor, name)) for name in names}
     result: Tensor = wrapper.__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
     return result
+
+
+def can_list_attributes() -> bool:
+    """An older compiler can ask an object for its attributes only by name."""
+    return _COMPILER_LISTS_ATTRIBUTES or not torch.compiler.is_compiling()
+
+
+def attributes_of(distribution: Any) -> dict[str, Any]:
+    """Of a `Distribution` or a `Transform`: all of them, or else those that hold its parameters."""
+    if can_list_attributes():
+        return dict(vars(distribution))
+    names = [*getattr(distribution, "arg_constraints", ()), *_PARTS_OF_DISTRIBUTIONS]
+    return {name: getattr(distribution, name) for name in names if name in distribution.__dict__}
 
 
 def is_transformed(tensor: Tensor) -> bool:

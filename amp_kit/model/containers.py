@@ -144,7 +144,7 @@ def _entries(value: Any, closed: Kinds = ()) -> Entries:
     if hasattr(type(value), "__dataclass_fields__"):
         return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
     if isinstance(value, DISTRIBUTIONS) and not isinstance(value, (nn.Module, *closed)):
-        return list(vars(value).items())
+        return list(_torch.attributes_of(value).items())
     return []
 
 
@@ -155,6 +155,8 @@ def _tuple_with(value: Any, changes: dict[Any, Any]) -> Any:
 
 def _shallow_copy(value: Any) -> Any:
     if isinstance(value, DISTRIBUTIONS):
+        if not _torch.can_list_attributes():  # so it is changed in place
+            return value
         # copy.copy loses what an inverse transform inverts. A weak reference is a cached inverse.
         twin = object.__new__(type(value))
         for name, item in vars(value).items():

@@ -194,12 +194,15 @@ def test_a_returned_distribution_is_fp32_and_ppos_ratio_is_one(mode, kind):
     assert gradients(model).any()
 
 
-def test_a_compiled_policy_returns_an_fp32_distribution():
+@pytest.mark.parametrize("kind", ["normal", "independent", "categorical"])
+def test_a_compiled_policy_returns_an_fp32_distribution(kind, monkeypatch):
     torch.compiler.reset()
-    model = converted(Policy(lambda *args: distributions.Normal(*args, validate_args=False)))[0]
+    monkeypatch.setattr(distributions.Distribution, "_validate_args", False)
+    model = converted(Policy(POLICIES[kind]))[0]
     with torch.no_grad():
         policy = torch.compile(model, fullgraph=True, backend="eager")(X)["policy"]
-    assert_identical(policy.loc, model(X)["policy"].loc)
+        actions = policy.sample()
+        assert_identical(policy.log_prob(actions), model(X)["policy"].log_prob(actions))
 
 
 def test_a_distribution_among_the_inputs_is_not_rounded():
