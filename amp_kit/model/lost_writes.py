@@ -12,7 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,8 @@ _MOST_SUSPECTS, _SAMPLE_LENGTH = 16, 256
 _SMALL = 1 / 16  # of the weight's largest magnitude
 _SOFT = 1 / 5  # of the way to the weight that it follows
 _LOST = 1 / 4  # of what an operation was to change
-_watches: "weakref.WeakSet[WriteWatch]" = weakref.WeakSet()  # those that are still open
+_T = TypeVar("_T")
+_watches: "weakref.WeakValueDictionary[int, WriteWatch]" = weakref.WeakValueDictionary()  # if open
 _slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()  # by weight
 
 
@@ -68,12 +69,13 @@ class WriteWatch:
     def __init__(self) -> None:
         self._weights: dict[Slot, _Writes] = {}
         self._steps = 0
-        _watches.add(self)
+        self.is_paused = False  # while an optimizer writes, which may run forwards as it does
+        _watches[id(self)] = self
         _install_hooks()
 
     def add(self, slot: Slot) -> None:
         _slots[id(slot.param)] = slot
-        if self in _watches:
+        if id(self) in _watches:
             self._weights[slot] = _Writes()
 
     def excuse(self, slot: Slot) -> None:
@@ -100,7 +102,7 @@ class WriteWatch:
 
     def remember(self) -> None:
         room = _MOST_SUSPECTS
-        for slot, writes in self._weights.items():
+        for slot, writes in list(self._weights.items()):
             writes.version = _torch.version(slot.param) if _can_lose(slot) else None
             writes.was_assigned, writes.has_lost, writes.sample = False, False, None
             writes.views.clear()
@@ -109,7 +111,9 @@ class WriteWatch:
                 arithmetic.listen(type(slot.param), _on_arithmetic)
 
     def judge(self) -> None:
-        for slot, writes in self._weights.items():
+        if self.is_paused:
+            return
+        for slot, writes in list(self._weights.items()):
             if writes.version is None or not _can_lose(slot):
                 continue
             was_written = _torch.version(slot.param) != writes.version or writes.was_assigned
@@ -132,7 +136,7 @@ class WriteWatch:
                 self._close()
 
     def _close(self) -> None:
-        _watches.discard(self)
+        _watches.pop(id(self), None)
         self._weights = {}
 
 
@@ -145,13 +149,15 @@ def own_writes(*, is_step: bool) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def _judging(is_step: bool) -> Iterator[None]:
     try:
-        for watch in list(_watches):
+        for watch in _alive(_watches):
             watch.judge()
+            watch.is_paused = True
             if is_step:
                 watch.count_step()
         yield
     finally:
-        for watch in list(_watches):
+        for watch in _alive(_watches):
+            watch.is_paused = False
             watch.remember()
 
 
@@ -159,7 +165,7 @@ def _judging(is_step: bool) -> Iterator[None]:
 def look(model: nn.Module) -> None:
     """At this model's weights alone."""
     slots = _slots_of(itertools.islice(model.parameters(), 1)) if _watches else []
-    for watch, slot in itertools.product(_watches, slots):
+    for watch, slot in itertools.product(_alive(_watches), slots):
         if watch.writes_to(slot) is not None and not _torch.is_capturing_graph():
             watch.judge()
             watch.remember()
@@ -168,8 +174,13 @@ def look(model: nn.Module) -> None:
 @dispatcher.never_compiled_at_all
 def excuse(weights: Iterable[Tensor]) -> None:
     for slot in _slots_of(weights) if _watches else ():
-        for watch in list(_watches):
+        for watch in _alive(_watches):
             watch.excuse(slot)
+
+
+def _alive(table: "weakref.WeakValueDictionary[int, _T]") -> list[_T]:
+    """Iterating over the table itself fails if another thread converts a model meanwhile."""
+    return [value for reference in table.valuerefs() if (value := reference()) is not None]
 
 
 def _slots_of(weights: Iterable[Tensor]) -> list[Slot]:
@@ -197,17 +208,12 @@ def _sample(slot: Slot) -> Tensor | None:
 
 def _has_crept(slot: Slot, writes: _Writes, new: Tensor) -> bool:
     """Whether the values alone show a small write that was meant to have more bits."""
-    old = writes.sample
-    if (
-        old is None
-        or new.shape != old.shape
-        or not (new - old).abs().max() <= _SMALL * old.abs().max()
-    ):
+    if (old := writes.sample) is None or new.shape != old.shape:
+        return False
+    if not (new - old).abs().max() <= _SMALL * old.abs().max():
         return False
     if not slot.is_trained:
-        alike = (
-            x for x in list(_slots.values()) if x.is_trained and x.param.shape == slot.param.shape
-        )
+        alike = (x for x in _alive(_slots) if x.is_trained and x.param.shape == slot.param.shape)
         distances = [(x - old).norm() for x in map(_sample, alike) if x is not None]
         return bool(distances) and bool((new - old).norm() < _SOFT * min(distances))
     # A mask, a clamp and a restored row give an element a value that is meant to be exact.
@@ -240,7 +246,7 @@ def _install_hooks() -> None:
 
 def _watched(p: Tensor) -> list[_Writes]:
     slot = _slots.get(id(p)) if _watches else None
-    found = (watch.writes_to(slot) for watch in (list(_watches) if slot else ()))
+    found = (watch.writes_to(slot) for watch in (_alive(_watches) if slot else ()))
     return [writes for writes in found if writes is not None and writes.version is not None]
 
 
@@ -275,7 +281,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
     if not isinstance(parent, AveragedModel) or name != "module" or child is None:
         return
     if slots := list(filter(_can_lose, _slots_of(child.parameters()))):
-        for watch, slot in itertools.product(_watches, slots):
+        for watch, slot in itertools.product(_alive(_watches), slots):
             watch.ignore(slot)
         warnings.warn(
             "This AveragedModel has half weights, which lose small updates, so the average falls "

@@ -210,3 +210,14 @@ def test_data_is_still_torchs_own_eagerly_and_compiled():
     read = torch.compile(lambda x: x + model.bias.data, fullgraph=True, backend="eager")
     model.bias.data = torch.ones(2, dtype=torch.bfloat16)
     assert read(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_an_optimizer_that_runs_forwards_within_its_step_is_not_named():
+    run, x = in_format("bf16", nn.Linear(8, 8), 0.01, torch.optim.LBFGS), torch.randn(32, 8)
+
+    def closure():
+        run.opt.zero_grad()
+        run.opt.backward(loss := (run.model(x) - 1).square().mean())
+        return loss
+
+    assert run.opt.step(closure) > run.opt.step(closure)
