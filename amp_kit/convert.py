@@ -33,7 +33,7 @@ from amp_kit.step.fused_step import check_servable
 from amp_kit.step.model_state import follow_state
 from amp_kit.step.optimizer import AMPOptimizer
 from amp_kit.step.plain_optimizers import watch_plain_optimizers
-from amp_kit.step.rollback import rolled_back_on_failure
+from amp_kit.step.rollback import prepare_rollback
 from amp_kit.step.twins import refuse_twins
 from amp_kit.step.wrapper import check_wrappable
 
@@ -188,7 +188,8 @@ def apply_policy(
 
     # Nothing has changed so far, and nothing is refused from here on.
     changed = [*as_list(model), *([criterion] if isinstance(criterion, nn.Module) else [])]
-    with rolled_back_on_failure(changed, optimizers, recipe.scaler, known | trained, plan):
+    roll_back = prepare_rollback(changed, optimizers, recipe.scaler, known | trained, plan)
+    try:  # not a with block, which could be interrupted as it ends
         for p in (*known, *trained):
             slot = conversion.take_over(p) if p in trained else conversion.slot(p)
             slot.home = homes.get(p, slot.home)
@@ -196,9 +197,11 @@ def apply_policy(
         _convert_modules(models, conversion, islands)
         criterion = None if criterion is None else convert_criterion(criterion, policy, half)
         wrapped = [kind._around(inner, conversion) for inner in optimizers]
-    if not isinstance(optimizer, (list, tuple)):
-        return model, next(iter(wrapped), None), criterion
-    return model, wrapped, criterion
+        is_list = isinstance(optimizer, (list, tuple))
+        return model, wrapped if is_list else next(iter(wrapped), None), criterion
+    except BaseException:
+        roll_back()
+        raise
 
 
 def _convert_weights(

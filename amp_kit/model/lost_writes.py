@@ -33,6 +33,7 @@ _LOST = 1 / 4  # of what an operation was to change
 _T = TypeVar("_T")
 _watches: "weakref.WeakValueDictionary[int, WriteWatch]" = weakref.WeakValueDictionary()  # if open
 _slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()  # by weight
+_lately_active: deque[object] = deque(maxlen=4)  # of the optimizers, as `Slot.skips` knows them
 
 
 class Slot(Protocol):
@@ -40,6 +41,7 @@ class Slot(Protocol):
 
     param: Tensor
     master_option: Any
+    skips: Any
     is_released: bool
 
     @property
@@ -140,10 +142,12 @@ class WriteWatch:
         self._weights = {}
 
 
-def own_writes(*, is_step: bool) -> contextlib.AbstractContextManager[None]:
+def own_writes(trainer: object, *, is_step: bool) -> contextlib.AbstractContextManager[None]:
     """Goes around an optimizer's writes. Those since the last such block are judged first."""
-    is_idle = not _watches or _torch.is_capturing_graph()
-    return contextlib.nullcontext() if is_idle else _judging(is_step)
+    if not _watches or _torch.is_capturing_graph():
+        return contextlib.nullcontext()
+    _lately_active.append(trainer)
+    return _judging(is_step)
 
 
 @contextlib.contextmanager
@@ -213,7 +217,9 @@ def _has_crept(slot: Slot, writes: _Writes, new: Tensor) -> bool:
     if not (new - old).abs().max() <= _SMALL * old.abs().max():
         return False
     if not slot.is_trained:
-        alike = (x for x in _alive(_slots) if x.is_trained and x.param.shape == slot.param.shape)
+        alike = [x for x in _alive(_slots) if x.is_trained and x.param.shape == slot.param.shape]
+        # An earlier run's model, as in a notebook, may by chance have the very same values.
+        alike = [x for x in alike if x.skips in _lately_active] or alike
         distances = [(x - old).norm() for x in map(_sample, alike) if x is not None]
         return bool(distances) and bool((new - old).norm() < _SOFT * min(distances))
     # A mask, a clamp and a restored row give an element a value that is meant to be exact.

@@ -275,7 +275,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         self._gradients.check_not_reverted()
         self._tell_schedulers()
-        with lost_writes.own_writes(is_step=True):
+        with lost_writes.own_writes(self._judge.skips, is_step=True):
             loss, verdict = self._stepper.step(closure)
         self._conversion.displaced.clear()
         self._conversion.may_have_backup = True
@@ -309,7 +309,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
 
     def _call_own(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         refuse_twins(self._gradients.parameters(), f"The optimizer's {method.__name__}")
-        with lost_writes.own_writes(is_step=False):
+        with lost_writes.own_writes(self._judge.skips, is_step=False):
             return self._stepper.call_own_method(method, args, kwargs)
 
     def master(self, p: Tensor) -> Tensor:

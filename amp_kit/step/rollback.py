@@ -1,7 +1,6 @@
 """Puts everything back if a conversion is interrupted, or runs out of memory, halfway."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,14 +13,13 @@ from amp_kit.scalers import BaseGradScaler
 from amp_kit.step.slot import slot_of
 
 
-@contextlib.contextmanager
-def rolled_back_on_failure(
+def prepare_rollback(
     models: list[nn.Module],
     optimizers: list[torch.optim.Optimizer],
     scaler: BaseGradScaler,
     weights: set[Tensor],
     plan: Plan,
-) -> Iterator[None]:
+) -> Callable[[], None]:
     """`revert` would not do: it brings back the bits of only those weights that have a master."""
     modules = [module for model in models for module in model.modules()]
     slots = {p: slot_of(p) for p in weights}
@@ -32,9 +30,8 @@ def rolled_back_on_failure(
         tables += [*optimizer.param_groups, optimizer.state, *optimizer.state.values()]
     contents = [(table, dict(table)) for table in tables if isinstance(table, dict)]
     values = {tensor: (tensor.detach(), tensor.grad) for tensor in plan}
-    try:
-        yield
-    except BaseException:
+
+    def roll_back() -> None:
         for p, earlier in slots.items():
             if earlier is None and (slot := slot_of(p)) is not None:
                 slot.release()
@@ -46,4 +43,5 @@ def rolled_back_on_failure(
             table.update(content)
         flatten_rnns(modules)
         wrappers.rebuild_ddp(models, plan)
-        raise
+
+    return roll_back

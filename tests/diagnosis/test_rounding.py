@@ -49,8 +49,14 @@ def assert_cures(report, build, mode="naive", **options):
 
 
 @rounded_inputs_expected
-@pytest.mark.parametrize("mode", ["naive", "torch", "unconverted"])
-@pytest.mark.parametrize("case", PLANTED)
+@pytest.mark.parametrize(
+    ("case", "mode"),
+    [
+        pytest.param(case, mode, marks=[pytest.mark.slow] * ("50" in case and mode != "naive"))
+        for case in PLANTED
+        for mode in ("naive", "torch", "unconverted")
+    ],
+)
 def test_a_planted_fault_is_named_and_each_fix_cures_it(case, mode):
     build, places, fix, under_autocast = PLANTED[case]
     report = diagnosed(build, mode)

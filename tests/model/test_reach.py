@@ -45,7 +45,8 @@ def test_common_operations_do_not_reach_python(mode):
 
     model, _, _ = converted(Custom(body), mode=mode)
     x = torch.randn(6, 4)
-    model(x, 0)
+    for _ in range(20):  # in which the detectors are at work
+        model(x, 0)
     assert python_calls(lambda: model(x, 3)) == python_calls(lambda: model(x, 0)) > 0
 
 

@@ -1,6 +1,7 @@
 """`convert` without an optimizer, `revert`, and a conversion that is interrupted."""
 
 import copy
+import functools
 import gc
 import io
 import itertools
@@ -249,6 +250,13 @@ def test_interrupted_convert_changes_nothing_and_can_be_tried_again(options):
         assert_identical(model.state_dict(), expected)
         assert_identical(convert()[1].fp32_state_dict(model), expected)
     assert line > 1000
+    for last in reversed(range(line - 60, line)):  # as it ends
+        model = network()
+        before, inner = attributes(model), torch.optim.Adam(model.parameters())
+        if interrupt_at(
+            last, functools.partial(amp_kit.convert, model, inner, nn.MSELoss(), **options)
+        ):
+            assert attributes(model) == before
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -127,6 +127,7 @@ SOFT_UPDATES = {
 @pytest.mark.parametrize("update", SOFT_UPDATES)
 @pytest.mark.parametrize("kind", ["copy", "converted apart", "frozen inside"])
 def test_a_half_network_that_follows_another_is_named_once(kind, update):
+    earlier = trained(in_format("bf16", Weights([1.0])), lambda: None, steps=1)
     online, target = Weights([1.0]), Weights([1.0]).requires_grad_(False)
     run = in_format("bf16", nn.ModuleList([online, target][: 1 + (kind == "frozen inside")]))
     if kind != "frozen inside":
@@ -134,7 +135,7 @@ def test_a_half_network_that_follows_another_is_named_once(kind, update):
     online[0].data.fill_(1.25)
     with pytest.warns(UserWarning, match="target network.*amp_kit.EMA") as caught:
         trained(run, lambda: SOFT_UPDATES[update](target, online))
-    assert len(caught) == 1
+    assert len(caught) == 1 and target[0].equal(earlier.model[0])
 
 
 @pytest.mark.parametrize("lr", [1e-4, 0.02])
@@ -170,7 +171,7 @@ def test_the_data_of_a_suspect_is_saved_as_a_plain_tensor():
 
 
 def test_a_follower_is_named_in_its_first_forwards_too():
-    run = in_format("bf16", nn.Linear(2, 2))
+    run = in_format("bf16", nn.Linear(2, 37))
     target = copy.deepcopy(run.model)
     run.model.weight.data += 0.25
     with pytest.warns(UserWarning, match="amp_kit.EMA"), torch.no_grad():
