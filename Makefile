@@ -101,7 +101,8 @@ check-cuda: install
 gpu-check:
 	$(PYTHON) tests/cuda/gpu_check.py $(ARGS)
 
-lint: install
+# It reads only the source, so CI runs it while the kernels compile.
+lint: .venv/requirements
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -72,10 +72,11 @@ def in_many_groups(params):
 @pytest.mark.parametrize(
     ("dtype", "optimizer", "kernel", "sizes"),
     [
-        (torch.bfloat16, in_many_groups, "adam", [2] * 2000),
+        (torch.bfloat16, in_many_groups, "adam", [2] * 200),
+        pytest.param(torch.bfloat16, in_many_groups, "adam", [2] * 2000, marks=pytest.mark.slow),
         (torch.float16, SGD, "sgd", SIZES),
     ],
-    ids=["2,000 tensors in 50 groups", "a dynamic scale"],
+    ids=["200 tensors in 50 groups", "2,000 tensors in 50 groups", "a dynamic scale"],
 )
 def test_a_step_is_three_launches_and_nothing_else(driver, dtype, optimizer, kernel, sizes):
     pair = Pair(CPU, dtype, optimizer, sizes)

@@ -55,6 +55,7 @@ def whole_steps(monkeypatch):
     return importlib.import_module("whole_steps")
 
 
+@pytest.mark.slow
 def test_the_race_of_whole_steps_runs_each_model(whole_steps, capsys):
     whole_steps.report(torch.device("cpu"), whole_steps.CASES, 1, tiny=True)
     out = capsys.readouterr().out

@@ -112,7 +112,7 @@ def test_the_runs_grow_with_the_logarithm_of_the_models_size():
         assert report.fault.module == f"1.{depth // 3}.layer"
         return len(calls)
 
-    assert runs(48) <= runs(6) + 3 * 3  # three doublings
+    assert runs(32) <= runs(4) + 3 * 3  # three doublings
 
 
 def test_harm_that_is_everywhere_is_cured_in_few_runs():
