@@ -115,6 +115,7 @@ def test_the_runs_grow_with_the_logarithm_of_the_models_size():
     assert runs(32) <= runs(4) + 3 * 3  # three doublings
 
 
+@pytest.mark.slow
 def test_harm_that_is_everywhere_is_cured_in_few_runs():
     def build():
         layers = [nn.Linear(8, 8) for _ in range(48)]

@@ -49,6 +49,7 @@ def train(example, model, opt, steps):
         yield loss.item(), norm.item()
 
 
+@pytest.mark.slow  # the manual's own examples run under torchrun in CI
 def test_four_ranks_go_on_from_one_process_as_fp32_would(request, tmp_path):
     script = request.config.rootpath / "examples" / "torchrun_transformer.py"
     example = SimpleNamespace(**runpy.run_path(str(script)))
