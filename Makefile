@@ -4,7 +4,7 @@ BIN := .venv/bin
 KERNELS := $(shell find kernels -type f)
 NATIVE := $(filter-out %.cmake,$(KERNELS)) $(shell find tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: install warm test wheel check-wheel check-install check-models check-neon check-sanitizers check-clang \
+.PHONY: install test wheel check-wheel check-install check-models check-neon check-sanitizers check-clang \
 	check-cuda gpu-check lint format bench peers examples pretrained
 
 install: .venv/installed
@@ -20,12 +20,6 @@ unexport PYTHONDONTWRITEBYTECODE
 .venv/installed: .venv/requirements pyproject.toml CMakeLists.txt $(KERNELS)
 	AMP_KIT_BACKEND=native $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
-
-# Caches the bytecode of the largest imports once, which each worker of the tests would do too.
-warm: .venv/requirements
-	$(BIN)/python -c "import torch._inductor.compile_fx, torch.distributed.checkpoint.state_dict, \
-		torch.distributed.pipelining, lightning, peft, hypothesis, pytest, matplotlib.figure, \
-		sklearn.datasets; from diffusers import UNet2DModel; from transformers import Trainer"
 
 # One thread for each worker, or their pools would fight over the cores.
 test: install

@@ -44,9 +44,12 @@ MORE = {
     "zero-bubble-v": Layout(stages=2, schedule="ZBVZeroBubble", chunks=2, depth=4),
 }
 CASES = [(layout, mode) for layout in LAYOUTS for mode in MODES]
-CASES += [(layout, mode) for layout in VARIANTS for mode in ("naive-bf16", "O2-unfused", "O1")]
-CASES += [(layout, "naive-fp16") for layout in MIXED | MORE]
-CASES += [(layout, "O0") for layout in MIXED]
+CASES += [(layout, "naive-bf16") for layout in VARIANTS]
+CASES += [(layout, "naive-fp16") for layout in MIXED | MORE if not layout.endswith("-4")]
+SLOW = [(layout, mode) for layout in VARIANTS for mode in ("O2-unfused", "O1")]
+SLOW += [(layout, "naive-fp16") for layout in MORE if layout.endswith("-4")]
+SLOW += [(layout, "O0") for layout in MIXED]
+CASES += [pytest.param(*case, marks=pytest.mark.slow) for case in SLOW]
 
 
 @pytest.mark.parametrize(("layout", "mode"), CASES)

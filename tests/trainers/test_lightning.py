@@ -357,6 +357,7 @@ def update_under_ddp(dtype):
     return weights(module) - start
 
 
+@pytest.mark.slow
 def test_ddp_follows_fp32_and_its_ranks_agree():
     try:
         expected = ranks.run(2, update_under_ddp, None)[0]
