@@ -69,9 +69,10 @@ class EMA(Stored, kind="ema"):
         After a skipped step it does nothing, unless the decay is 0, which asks for a copy.
         """
         decay = _decay(self.decay if decay is None else decay)
-        if not self._finds_the_same():
+        if not (is_same := self._finds_the_same()):
             fsdp.reshard(self._model.modules())
-        if self._following is None or not self._finds_the_same() or not self._following.holds():
+            is_same = self._finds_the_same()
+        if self._following is None or not is_same or not self._following.holds():
             self._following = None
             self._following = Following(_pairs(self.module, self._model))
             modules = (*self.module.modules(), *self._model.modules())

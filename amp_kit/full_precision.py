@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from amp_kit import _torch
 from amp_kit._torch import fsdp
 from amp_kit.model import lost_writes
-from amp_kit.model.conversion import listed_models
+from amp_kit.model.conversion import listed_models, modules_of
 from amp_kit.model.plain import is_our_hook, stripped
 from amp_kit.step.model_state import serves_hand_shards
 from amp_kit.step.plain_optimizers import watch_plain_optimizers
@@ -27,7 +27,7 @@ def full_precision(model: _Models) -> Iterator[_Models]:
     What is written to its weights there becomes the masters, also if the block ends in an error.
     """
     models = listed_models(model, "full_precision")
-    modules = _modules(models)
+    modules = modules_of(models)
     fsdp.reshard(modules)
     with contextlib.ExitStack() as undo:
         undo.enter_context(stripped(modules, _makes_it_converted))
@@ -41,10 +41,6 @@ def full_precision(model: _Models) -> Iterator[_Models]:
         yield model
 
 
-def _modules(models: list[nn.Module]) -> list[nn.Module]:
-    return list(dict.fromkeys(module for model in models for module in model.modules()))
-
-
 def _makes_it_converted(hook: Any) -> bool:
     """Without their hooks, a distributed checkpoint would take hand-made shards for replicas."""
     return is_our_hook(hook) and not serves_hand_shards(hook)
@@ -52,7 +48,7 @@ def _makes_it_converted(hook: Any) -> bool:
 
 @contextlib.contextmanager
 def _twins_in_place(models: list[nn.Module]) -> Iterator[None]:
-    before = _tensors(_modules(models))
+    before = _tensors(modules_of(models))
     twins: dict[int, Twin] = {}  # by the id of the original
     with contextlib.ExitStack() as undo:
         undo.callback(lost_writes.excuse, before.values())
@@ -82,7 +78,7 @@ def _put_originals_back(
     models: list[nn.Module], before: dict[Place, Tensor], twins: dict[int, Twin]
 ) -> None:
     """Wherever their twins now are, since surgery may have moved, tied or replaced those."""
-    now = _tensors(list(dict.fromkeys([*(module for module, _ in before), *_modules(models)])))
+    now = _tensors(list(dict.fromkeys([*(module for module, _ in before), *modules_of(models)])))
     by_tensor = {id(twin.tensor): twin for twin in twins.values()}
     present = set(map(id, now.values()))
     for place, tensor in now.items():

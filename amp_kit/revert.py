@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from amp_kit.model.conversion import is_converted, listed_models
+from amp_kit.model.conversion import is_converted, listed_models, modules_of
 from amp_kit.model.plain import strip
 from amp_kit.model.weights import Plan, flatten_rnns, plan_revert, set_values
 from amp_kit.parallel import wrappers
@@ -39,7 +39,7 @@ def revert(model: _Models) -> _Models:
 @torch.inference_mode(False)
 def undo(models: list[nn.Module], plan: Plan) -> None:
     """A model's own marks go last, so that a call that was interrupted can be made again."""
-    modules = list(dict.fromkeys(module for model in models for module in model.modules()))
+    modules = modules_of(models)
     tensors = dict.fromkeys([*plan, *(p for model in models for p in model.parameters())])
     conversions = {slot.conversion for slot in map(slot_of, tensors) if slot is not None}
     for tensor in tensors:

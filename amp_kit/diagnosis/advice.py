@@ -18,7 +18,7 @@ from amp_kit.policy import dtype_name
 from amp_kit.step.slot import slot_of
 
 _MOST_ROUNDS = 32
-_FIRST_DYNAMIC_SCALE = 2.0**16
+FIRST_DYNAMIC_SCALE = 2.0**16
 _EXPONENTS = (-24, 64)  # of the scales to try
 
 
@@ -54,7 +54,7 @@ def _without_harm(trials: Trials, options: Options | None) -> Options | None:
 
 def _in_fp16(trials: Trials) -> Options | None:
     """It has three more bits, and is offered if that is all it takes."""
-    options = Options(torch.float16, _FIRST_DYNAMIC_SCALE)
+    options = Options(torch.float16, FIRST_DYNAMIC_SCALE)
     if not trials.fits_fp16 or _forward_overflows(trials, options):
         return None
     if not trials.outcome(options).is_sound:
@@ -74,7 +74,7 @@ def _as_fix(trials: Trials, present: Options, found: Options) -> Fix:
     if found.fp32_grads:
         options["fp32_grads"] = True
     if changes_dtype or found.scale != present.scale:
-        is_usual = changes_dtype and found.scale == _FIRST_DYNAMIC_SCALE
+        is_usual = changes_dtype and found.scale == FIRST_DYNAMIC_SCALE
         options["loss_scale"] = "dynamic" if is_usual else found.scale
     masters = {slot.master_option for slot in map(slot_of, trials.owners) if slot is not None}
     if found.dtype == torch.float16 and masters - {"fp32", False}:  # the others need bf16

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from amp_kit import _checks
 from amp_kit.convert import as_list
-from amp_kit.diagnosis.advice import find_fixes
+from amp_kit.diagnosis.advice import FIRST_DYNAMIC_SCALE, find_fixes
 from amp_kit.diagnosis.findings import Culprit, Fault, Row
 from amp_kit.diagnosis.passes import Closure
 from amp_kit.diagnosis.probe import Event, Layer
@@ -56,7 +56,7 @@ def diagnose(
     elif optimizer is not None and half == own:
         scale = optimizer.loss_scale
     else:
-        scale = 2.0**16 if half == torch.float16 else 1.0
+        scale = FIRST_DYNAMIC_SCALE if half == torch.float16 else 1.0
     trials = Trials(models, closure, converted and own != torch.float32)
     present = Options(half, scale)
     outcome, fault = trials.outcome(present), _fault_of_range(trials, present)

@@ -41,6 +41,11 @@ def listed_models(model: Any, function: str) -> list[nn.Module]:
     return models
 
 
+def modules_of(models: list[nn.Module]) -> list[nn.Module]:
+    """Each once, also if several models share it."""
+    return list(dict.fromkeys(module for model in models for module in model.modules()))
+
+
 def bare(model: nn.Module) -> nn.Module:
     """Without the wrappers of torch.compile and DDP. `keep_fp32` goes by this module's names."""
     model = _torch.uncompiled(model)
