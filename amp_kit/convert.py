@@ -29,7 +29,7 @@ from amp_kit.policy import (
 from amp_kit.recipe import Recipe
 from amp_kit.step import ddp
 from amp_kit.step.conversion import Conversion, find_homes
-from amp_kit.step.fused_step import check_servable
+from amp_kit.step.kinds import check_servable
 from amp_kit.step.model_state import follow_state
 from amp_kit.step.optimizer import AMPOptimizer
 from amp_kit.step.plain_optimizers import watch_plain_optimizers

@@ -1,6 +1,5 @@
 """The step of a rule that has a kernel: from a scaled half gradient to a new half weight."""
 
-import functools
 from collections import defaultdict
 from typing import Any
 
@@ -8,52 +7,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from amp_kit import formats
 from amp_kit._torch import PLAIN_TYPES
-from amp_kit.formats import Format
 from amp_kit.ops import abi, dispatch, reference, validate
 from amp_kit.ops.backend import launch
-from amp_kit.ops.kernels.update import Update, UpdateArgs
+from amp_kit.ops.kernels.update import UpdateArgs
 from amp_kit.ops.multi_tensor import scalar
 from amp_kit.ops.table import Table
 from amp_kit.parallel.shards import local, locals_of, note_writes
-from amp_kit.recipe import Recipe
-from amp_kit.rules import RULES, Rule, rule_for
-from amp_kit.step import moments
+from amp_kit.rules import Rule
+from amp_kit.step import kinds
 from amp_kit.step.batch import Batch, Kind, Located, kernel_columns, rows_in
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.judge import Judge
 from amp_kit.step.plan import Plan, Reading
-from amp_kit.step.slot import MASTER, Slot
+from amp_kit.step.slot import Slot
 from amp_kit.step.stepper import Closure, Stepper, check_weight
-
-
-def check_servable(optimizer: Optimizer, recipe: Recipe, dtypes: set[torch.dtype]) -> None:
-    """The lean formats exist only inside the kernels, and only for bf16."""
-    masters = recipe.policy.masters
-    lean = masters not in ("fp32", False)
-    option = f"master_weights={masters!r}" if lean else "state_dtype=bf16"
-    if lean and torch.float16 in dtypes:
-        raise ValueError(
-            f'{option} needs bf16, which is the upper half of fp32. Use dtype="bf16" and no fp16 '
-            'weights, or master_weights="fp32".'
-        )
-    if (lean or recipe.state_dtype != torch.float32) and rule_for(optimizer) is None:
-        *others, last = (kind.__name__ for rule in RULES for kind in rule.optimizers)
-        raise ValueError(
-            f"{option} needs exactly torch.optim.{', '.join(others)} or {last}, not "
-            f"{type(optimizer).__name__}. Use one of them, or leave the option out."
-        )
-
-
-@functools.cache
-def _kind(rule: Rule, weight: Format, stored: Format, in_use: int, counts_steps: bool) -> Kind:
-    kernel = Update(rule, weight, (stored,) * in_use)
-    keys: list[str | None] = []
-    for place, key in enumerate(rule.moments):
-        keys += [key if place < in_use else None, None]
-    # The noise is drawn from the count.
-    return Kind(kernel, (*keys, moments.STEP if counts_steps or kernel.needs_noise else None))
 
 
 class FusedStepper(Stepper):
@@ -115,26 +83,8 @@ class FusedStepper(Stepper):
         return [(rule.moments_in_use(group), rule.counts_steps(group)) for group in groups]
 
     def _prepare(self, slot: Slot, group: dict[str, Any]) -> Kind | None:
-        p, rule = slot.param, self._rule
-        state = self._optimizer.state.get(p)
-        if p.grad is None and (state is None or not p.requires_grad):
-            return None
-        weight = formats.for_weight(slot.master_option, p.dtype)
-        stored = formats.for_moments(self._judge.recipe.state_dtype, p.dtype)
-        kind = _kind(rule, weight, stored, rule.moments_in_use(group), rule.counts_steps(group))
-        keys = [key for key in kind.keys if key]
-        if p.grad is None:
-            # A head that is used in turns stays in the plan, unless it has been moved away.
-            return kind if slot.is_fit and moments.is_fit(slot, state or {}, keys, stored) else None
-        check_weight(slot)
-        slot.fit()
-        entries = moments.fitted(slot, state or {}, keys, stored)  # all of them, or none
-        state = self._optimizer.state.setdefault(p, {})
-        state.update(entries)
-        state.pop(MASTER, None)
-        if slot.master is not None:
-            state[MASTER] = slot.master
-        return kind
+        state_dtype = self._judge.recipe.state_dtype
+        return kinds.prepare(self._optimizer, self._rule, state_dtype, slot, group)
 
     def _adopt(self, plan: Plan) -> None:
         self._tables, numbers = {}, len(self._rule.example)

@@ -1,0 +1,71 @@
+"""Which kernel a fused rule needs for a weight, and the state that the kernel works on."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from amp_kit import formats
+from amp_kit.formats import Format
+from amp_kit.ops.kernels.update import Update
+from amp_kit.recipe import Recipe
+from amp_kit.rules import RULES, Rule, rule_for
+from amp_kit.step import moments
+from amp_kit.step.batch import Kind
+from amp_kit.step.slot import MASTER, Slot
+from amp_kit.step.stepper import check_weight
+
+
+def check_servable(optimizer: Optimizer, recipe: Recipe, dtypes: set[torch.dtype]) -> None:
+    """The lean formats exist only inside the kernels, and only for bf16."""
+    masters = recipe.policy.masters
+    lean = masters not in ("fp32", False)
+    option = f"master_weights={masters!r}" if lean else "state_dtype=bf16"
+    if lean and torch.float16 in dtypes:
+        raise ValueError(
+            f'{option} needs bf16, which is the upper half of fp32. Use dtype="bf16" and no fp16 '
+            'weights, or master_weights="fp32".'
+        )
+    if (lean or recipe.state_dtype != torch.float32) and rule_for(optimizer) is None:
+        *others, last = (kind.__name__ for rule in RULES for kind in rule.optimizers)
+        raise ValueError(
+            f"{option} needs exactly torch.optim.{', '.join(others)} or {last}, not "
+            f"{type(optimizer).__name__}. Use one of them, or leave the option out."
+        )
+
+
+@functools.cache
+def _kind(rule: Rule, weight: Format, stored: Format, in_use: int, counts_steps: bool) -> Kind:
+    kernel = Update(rule, weight, (stored,) * in_use)
+    keys: list[str | None] = []
+    for place, key in enumerate(rule.moments):
+        keys += [key if place < in_use else None, None]
+    # The noise is drawn from the count.
+    return Kind(kernel, (*keys, moments.STEP if counts_steps or kernel.needs_noise else None))
+
+
+def prepare(
+    optimizer: Optimizer, rule: Rule, state_dtype: torch.dtype, slot: Slot, group: dict[str, Any]
+) -> Kind | None:
+    """Makes a weight's master and moments. It may leave out a weight that has no gradient."""
+    p = slot.param
+    state = optimizer.state.get(p)
+    if p.grad is None and (state is None or not p.requires_grad):
+        return None
+    weight = formats.for_weight(slot.master_option, p.dtype)
+    stored = formats.for_moments(state_dtype, p.dtype)
+    kind = _kind(rule, weight, stored, rule.moments_in_use(group), rule.counts_steps(group))
+    keys = [key for key in kind.keys if key]
+    if p.grad is None:
+        # A head that is used in turns stays in the plan, unless it has been moved away.
+        return kind if slot.is_fit and moments.is_fit(slot, state or {}, keys, stored) else None
+    check_weight(slot)
+    slot.fit()
+    entries = moments.fitted(slot, state or {}, keys, stored)  # all of them, or none
+    state = optimizer.state.setdefault(p, {})
+    state.update(entries)
+    state.pop(MASTER, None)
+    if slot.master is not None:
+        state[MASTER] = slot.master
+    return kind
