@@ -27,6 +27,7 @@ from amp_kit.parallel.loss import VocabParallelCrossEntropyLoss
 from amp_kit.parallel.marks import mark_sharded, mark_tied_copy
 from amp_kit.policy import AMP_TYPE
 from amp_kit.revert import revert
+from amp_kit.rules.lion import Lion
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler, DynamicGradScaler
 from amp_kit.step.optimizer import AMPOptimizer
 from amp_kit.step.skips import NonFiniteError
@@ -44,6 +45,7 @@ __all__ = [
     "DynamicGradScaler",
     "FP16Optimizer",
     "GradScaler",
+    "Lion",
     "NonFiniteError",
     "ParallelGroups",
     "VocabParallelCrossEntropyLoss",

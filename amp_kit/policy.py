@@ -22,6 +22,7 @@ _DTYPE_NAMES = {
     "float32": torch.float32,
     "float": torch.float32,
 }
+_STATE_DTYPE_NAMES = _DTYPE_NAMES | dict.fromkeys(("int8", "8bit", "8-bit"), torch.int8)
 
 LossScaleOption = str | float | BaseGradScaler | None
 # The attribute that marks a module as having a policy. On a model, it holds the conversion.
@@ -96,9 +97,9 @@ def _tidy(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _named_dtype(value: Any) -> torch.dtype | None:
+def _named_dtype(value: Any, names: dict[str, torch.dtype] = _DTYPE_NAMES) -> torch.dtype | None:
     if isinstance(value, str):
-        return _DTYPE_NAMES.get(_tidy(value).removeprefix("torch."))
+        return names.get(_tidy(value).removeprefix("torch."))
     return value if isinstance(value, torch.dtype) else None
 
 
@@ -131,17 +132,17 @@ def find_policy(mode: str, opt_level: str | None = None) -> Policy:
 
 
 def parse_state_dtype(value: torch.dtype | str | None) -> torch.dtype:
-    dtype = torch.float32 if value is None else _named_dtype(value)
-    if dtype in (torch.float32, torch.bfloat16):
+    dtype = torch.float32 if value is None else _named_dtype(value, _STATE_DTYPE_NAMES)
+    if dtype in (torch.float32, torch.bfloat16, torch.int8):
         return dtype
     raise ValueError(
-        f'state_dtype must be "fp32" or "bf16", not {value!r}'
+        f'state_dtype must be "fp32", "bf16" or "int8", not {value!r}'
         + (": moments need the range of fp32." if dtype == torch.float16 else ".")
     )
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    return {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}[dtype]
+    return next(name for name, each in _STATE_DTYPE_NAMES.items() if each == dtype)
 
 
 def parse_dtype(value: torch.dtype | str) -> torch.dtype:

@@ -12,6 +12,7 @@
 
 namespace amp_kit {
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using i64 = long long;

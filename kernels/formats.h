@@ -1,8 +1,10 @@
 // Reads and writes fp32 values in any format. amp_kit/formats has the twins, in the same order.
 #pragma once
 
+#include "formats/int8.h"
 #include "formats/plain.h"
 #include "formats/split.h"
+#include "formats/split8.h"
 #include "formats/stochastic.h"
 
 namespace amp_kit {
@@ -11,6 +13,7 @@ namespace {
 // One value of a row. Where its format is a compile-time constant, the branches on it vanish.
 template <class... Formats>
 struct ColumnOf {
+  static constexpr u32 kLastCode = sizeof...(Formats);
   Buffers buffers;
   u32 format;
 
@@ -44,7 +47,51 @@ struct ColumnOf {
 };
 
 using PlainColumn = ColumnOf<Fp32, Fp16, Bf16>;
-using Column = ColumnOf<Fp32, Fp16, Bf16, Mastered<Fp16>, Mastered<Bf16>, Split, Stochastic>;
+using Column =
+    ColumnOf<Fp32, Fp16, Bf16, Mastered<Fp16>, Mastered<Bf16>, Split, Stochastic, Split8>;
+
+// A moment in a format that has blocks. Their codes follow those of the others.
+template <class... Formats>
+struct BlockColumnOf : PlainColumn {
+  using PlainColumn::PlainColumn;
+
+  template <class L>
+  AMP_INLINE typename L::F load(i64 i) const {
+    typename L::F x{};
+    u32 code = Column::kLastCode;
+    (void)((format == ++code && (x = Formats::template load<L>(buffers, i), true)) || ...);
+    return x;
+  }
+
+  // The whole team calls it, each with the largest magnitudes in its part of the block at `i`.
+  template <class L>
+  AMP_INLINE u32 rescale(i64 i, i64 end, const typename L::U& largest) const {
+    if (!present()) return 0;
+    const u32 top = L::largest_in_team(L::largest(largest));
+    u32 scale = 0, code = Column::kLastCode;
+    (void)((format == ++code && (scale = Formats::scale_for(top), true)) || ...);
+    if (i % kBlock == 0 && i < end)
+      write(static_cast<u8*>(buffers.second) + block_of(i), u8(scale));
+    return scale;
+  }
+
+  template <class L, class... Rounding>
+  AMP_INLINE void store(i64 i, const typename L::F& x, Rounding&&... rounding) const {
+    u32 code = Column::kLastCode;
+    (void)((format == ++code && (Formats::template store<L>(buffers, i, x, rounding...), true)) ||
+           ...);
+  }
+};
+
+using BlockColumn = BlockColumnOf<Int8<true>, Int8<false>>;
+
+// Given the codes of a row's columns.
+constexpr AMP_INLINE bool has_blocks(i64 formats) {
+  for (; formats != 0; formats >>= kCodeBits) {
+    if ((formats & 15) > Column::kLastCode) return true;
+  }
+  return false;
+}
 
 // What a load would give after a store of x in a plain format.
 template <class L>

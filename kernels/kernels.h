@@ -5,6 +5,8 @@
 //   kernel.finish(total);  // once a row, after all its spans, with their parts combine()d
 //
 // A span takes Lanes::kWidth elements at each of begin, begin + stride, ... below end.
+// Where a row's formats have blocks, a team of Lanes::kTeam threads works on one block at a time:
+// `begin` is this thread's first element in its first block, and `stride` leads to the next block.
 // Build without fused multiply-add, so that all backends round alike.
 #pragma once
 
@@ -15,12 +17,15 @@
 #include "ops/stand_ins.h"
 #include "ops/update.h"
 #include "rules/adam.h"
+#include "rules/lion.h"
+#include "rules/muon.h"
 #include "rules/sgd.h"
 
 namespace amp_kit {
 namespace {
 
-using Kernels = List<Axpby, Norm, Judge, Fill, WriteBack, Follow, Update<Adam>, Update<Sgd>>;
+using Kernels = List<Axpby, Norm, Judge, Fill, WriteBack, Follow, Update<Adam>, Update<Sgd>,
+                     Update<Lion>, Update<Muon>>;
 
 }  // namespace
 }  // namespace amp_kit

@@ -17,6 +17,13 @@
 #define AMP_UNROLL
 #endif
 
+// For a loop over an array that a GPU must keep in registers, and a CPU keeps on its stack.
+#ifdef __CUDACC__
+#define AMP_UNROLL_ON_GPU _Pragma("unroll")
+#else
+#define AMP_UNROLL_ON_GPU
+#endif
+
 namespace amp_kit {
 // Internal linkage: the linker must never merge copies built for different instruction sets.
 namespace {
@@ -99,12 +106,20 @@ AMP_OPERATOR(>>, T)
 AMP_OPERATOR(==, u32)
 AMP_OPERATOR(>, u32)
 
+// On a CPU, one thread has a whole block. A GPU's lanes replace these with the work of a team.
+struct WorksAlone {
+  static constexpr int kTeam = 1;
+  static AMP_INLINE u32 largest_in_team(u32 own) { return own; }
+  static AMP_INLINE bool any_team(bool has_work) { return has_work; }
+};
+
 template <int N>
-struct PlainLanes {
+struct PlainLanes : WorksAlone {
   static constexpr int kWidth = N;
   using F = Pack<float, N>;
   using U = Pack<u32, N>;
   using H = Pack<u16, N>;
+  using B = Pack<u8, N>;
 
   static AMP_INLINE U places() { AMP_EACH_LANE(u32, i); }
   static AMP_INLINE U bits(const F& x) { AMP_EACH_LANE(u32, bits_of(x[i])); }
@@ -113,7 +128,17 @@ struct PlainLanes {
   static AMP_INLINE H upper(const U& x) { AMP_EACH_LANE(u16, x[i] >> 16); }
   static AMP_INLINE F from_fp16(const H& x) { AMP_EACH_LANE(float, decode_fp16(x[i])); }
   static AMP_INLINE H to_fp16(const F& x) { AMP_EACH_LANE(u16, encode_fp16(x[i])); }
+  static AMP_INLINE U from_bytes(const B& x) { AMP_EACH_LANE(u32, x[i]); }
+  static AMP_INLINE B to_bytes(const U& x) { AMP_EACH_LANE(u8, x[i]); }  // of values below 256
   static AMP_INLINE F root(const F& x) { AMP_EACH_LANE(float, sqrtf(x[i])); }
+  static AMP_INLINE U larger(const U& a, const U& b) { return select(a > b, a, b); }
+  static AMP_INLINE U smaller(const U& a, const U& b) { return select(a > b, b, a); }
+
+  static AMP_INLINE u32 largest(const U& x) {
+    u32 top = 0;
+    for (int i = 0; i < N; ++i) top = x[i] > top ? x[i] : top;
+    return top;
+  }
 
   template <class T>
   static AMP_INLINE Pack<T, N> select(const U& mask, const Pack<T, N>& a, const Pack<T, N>& b) {

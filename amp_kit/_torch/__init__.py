@@ -32,6 +32,8 @@ foreach_maximum = torch._foreach_maximum
 foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+foreach_sign = torch._foreach_sign
+foreach_zero_ = torch._foreach_zero_
 foreach_sqrt = torch._foreach_sqrt
 
 STEP_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
@@ -257,6 +259,17 @@ def local_tensor(dtensor: Any) -> Tensor:
 def local_tensors(tensors: list[Any]) -> list[Any]:
     """The shard of each DTensor, which may still await a collective, and all else as it is."""
     return list(map(getattr, tensors, itertools.repeat("_local_tensor"), tensors))
+
+
+def offset_of_shard(dtensor: Any) -> tuple[int, ...]:
+    """As a distributed checkpoint finds it."""
+    return tuple(map(int, dtensor.__create_chunk_list__()[0].offsets))
+
+
+def muon_rate_ratio(adjustment: str | None, shape: tuple[int, ...]) -> float:
+    from torch.optim._muon import _adjust_lr
+
+    return _adjust_lr(1.0, adjustment, torch.Size(shape))
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:

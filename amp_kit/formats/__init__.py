@@ -2,9 +2,11 @@
 
 import torch
 
-from amp_kit.formats.base import Format
+from amp_kit.formats.base import BlockFormat, Format
+from amp_kit.formats.int8 import Int8
 from amp_kit.formats.plain import Mastered, Plain
 from amp_kit.formats.split import Split
+from amp_kit.formats.split8 import Split8
 from amp_kit.formats.stochastic import Stochastic
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -17,12 +19,24 @@ FORMATS: tuple[Format, ...] = (
     Mastered(torch.bfloat16),
     Split(),
     Stochastic(),
+    Split8(),
+    # Those that have blocks come last.
+    Int8(torch.int8),
+    Int8(torch.uint8),
 )
 # Kernels know a format by its place in the list. They have none for float64 or complex values.
 CODES = {each: code for code, each in enumerate(FORMATS, start=1)}
 MASTER_OPTIONS = tuple(dict.fromkeys(each.master_option for each in FORMATS if each.master_option))
 _FOR_WEIGHTS = {(each.master_option, each.dtype): each for each in FORMATS if each.master_option}
-_FOR_MOMENTS = {each.dtype: each for each in FORMATS if each.serves_moments}
+_FOR_MOMENTS = {
+    (each.state_option, is_square): each
+    for each in FORMATS
+    for is_square in (False, True)
+    if each.state_option and each.serves(is_square)
+}
+BLOCK_FORMATS = tuple(each for each in FORMATS if isinstance(each, BlockFormat))
+# Smaller weights, such as biases and norms, would save next to nothing in blocks.
+SMALLEST_IN_BLOCKS = 4096
 
 
 def for_weight(master_option: str | bool, dtype: torch.dtype) -> Format:
@@ -32,10 +46,17 @@ def for_weight(master_option: str | bool, dtype: torch.dtype) -> Format:
     return _FOR_WEIGHTS.get((str(master_option), dtype)) or Mastered(dtype)
 
 
-def for_moments(state_dtype: torch.dtype, weight_dtype: torch.dtype) -> Format:
+def for_moments(
+    state_dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    is_square: bool = False,
+    size: int = SMALLEST_IN_BLOCKS,
+) -> Format:
     if Plain(weight_dtype) not in CODES:
         return Plain(torch.promote_types(weight_dtype, torch.float32))
-    return _FOR_MOMENTS.get(state_dtype) or Plain(state_dtype)
+    stored = _FOR_MOMENTS.get((state_dtype, is_square)) or Plain(state_dtype)
+    is_too_small = isinstance(stored, BlockFormat) and size < SMALLEST_IN_BLOCKS
+    return Plain(torch.float32) if is_too_small else stored
 
 
-__all__ = ["CODES", "FORMATS", "Format", "Mastered", "Plain", "for_moments", "for_weight"]
+__all__ = ["BlockFormat", "Format", "Mastered", "Plain"]

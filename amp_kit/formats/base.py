@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 HALF_STEP = 0x8000  # half the distance between two bf16 numbers, in the bits of an fp32 one
+BLOCK = 64  # elements that share a scale
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,23 @@ class Format(ABC):
     dtype: torch.dtype
     second_dtype: ClassVar[torch.dtype | None] = None
     master_option: ClassVar[str | None] = None  # what `master_weights` calls it
-    serves_moments: ClassVar[bool] = False  # as the `state_dtype` that is its dtype
     needs_noise: ClassVar[bool] = False
+
+    @property
+    def state_option(self) -> torch.dtype | None:
+        """The `state_dtype` that chooses it for moments."""
+        return None
+
+    def serves(self, is_square: bool) -> bool:
+        return True
+
+    def keys(self, moment: str) -> tuple[str, str | None]:
+        """Where an optimizer's state holds the buffers of the moment with this key in torch."""
+        return moment, None
+
+    def under(self, first: Tensor, mean: Tensor) -> Tensor:
+        """A square's first buffer, raised above zero wherever that of its mean is not zero."""
+        return first
 
     def decode(self, first: Tensor, second: Tensor | None) -> Tensor:
         """The values in full precision, which is also a master's form in a checkpoint."""
@@ -27,6 +43,48 @@ class Format(ABC):
     @abstractmethod
     def encode(self, values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """What the buffers are to hold. Without noise, every format rounds to nearest."""
+
+
+@dataclass(frozen=True)
+class BlockFormat(Format):
+    """A code for each element, and a scale for each block of them in their order in memory."""
+
+    second_dtype = torch.uint8
+
+    def keys(self, moment: str) -> tuple[str, str]:
+        """Not torch's key, under which other code would take the codes for values."""
+        return f"{moment}_{str(self.dtype).removeprefix('torch.')}", f"{moment}_scales"
+
+    def decode(self, first: Tensor, second: Tensor | None) -> Tensor:
+        assert second is not None
+        return self.decode_elements(first, scale_of_elements(second, first))
+
+    @abstractmethod
+    def decode_elements(self, codes: Tensor, scales: Tensor) -> Tensor:
+        """Given a scale for each code."""
+
+    @abstractmethod
+    def encode(self, values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]: ...
+
+
+def block_count(size: int) -> int:
+    return -(-size // BLOCK)
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Its order in memory, without any gaps."""
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def scale_of_elements(scales: Tensor, like: Tensor) -> Tensor:
+    repeated = scales[:, None].expand(-1, BLOCK).contiguous()
+    return repeated.as_strided(like.shape, dense_strides(like))
+
+
+def largest_of_blocks(sizes: Tensor) -> Tensor:
+    blocks = sizes.new_zeros(block_count(sizes.numel()), BLOCK)
+    blocks.as_strided(sizes.shape, dense_strides(sizes)).copy_(sizes)
+    return blocks.amax(1)
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A bf16 weight and an int16 remainder: the bits of the fp32 value, less those of the weight."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from amp_kit.formats.base import HALF_STEP, Format, bits, nudged, upper_half
 @dataclass(frozen=True)
 class Split(Format):
     dtype: torch.dtype = torch.bfloat16
-    second_dtype = torch.int16
+    second_dtype: ClassVar[torch.dtype] = torch.int16
     master_option = "split"
 
     def decode(self, first: Tensor, second: Tensor | None) -> Tensor:

@@ -15,8 +15,11 @@ from amp_kit.formats.base import Format, nudged, upper_half
 class Stochastic(Format):
     dtype: torch.dtype = torch.bfloat16
     master_option = "stochastic"
-    serves_moments = True
     needs_noise = True
+
+    @property
+    def state_option(self) -> torch.dtype:
+        return self.dtype
 
     def encode(self, values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, None]:
         if noise is None:

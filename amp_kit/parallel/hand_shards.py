@@ -12,7 +12,7 @@ from torch import Tensor
 
 from amp_kit.parallel.groups import ParallelGroups, device_for, size_of
 from amp_kit.parallel.marks import sharding
-from amp_kit.parallel.shards import is_dtensor, local
+from amp_kit.parallel.shards import is_dtensor, local, offset_of_shard
 
 
 class HandShards:
@@ -36,6 +36,32 @@ class HandShards:
 
     def is_sliced(self, p: Tensor) -> bool:
         return self._dim(p) is not None
+
+    def can_join(self, p: Tensor) -> bool:
+        return not self.is_sliced(p) or self._joins(p)
+
+    def whole_shape(self, p: Tensor) -> tuple[int, ...]:
+        dim = self._dim(p) if self._lengths and p in self._lengths else None
+        return tuple(p.shape) if dim is None else self._whole_shape(p, dim)
+
+    def groups_of(self, p: Any) -> list[Any]:
+        """Those in which other ranks hold other parts of `p`."""
+        if not is_dtensor(p):
+            return [self._group] if self.is_sliced(p) else []
+        mesh = p.device_mesh
+        axes = [axis for axis, each in enumerate(p.placements) if not each.is_replicate()]
+        return [] if mesh.get_coordinate() is None else list(map(mesh.get_group, axes))
+
+    def offset(self, p: Tensor) -> tuple[int, ...]:
+        """Where this rank's part lies in what `export` returns."""
+        offset, dim = offset_of_shard(p), self._dim(p)
+        if dim is None:
+            return offset
+        self.survey([p])
+        rank = dist.get_rank(self._group)
+        if self._is_stacked(p):
+            return rank, *offset
+        return (*offset[:dim], sum(self._lengths[p][:rank]), *offset[dim + 1 :])
 
     def survey(self, params: Iterable[Tensor]) -> None:
         """Learn the other ranks' slices of newly marked weights, in one collective."""
@@ -100,6 +126,15 @@ class HandShards:
             )
         self.survey([p])
         return self._joined(p, value)
+
+    def part(self, p: Any, whole: Tensor) -> Tensor:
+        """This rank's share of a tensor that all ranks hold whole, as a plain tensor."""
+        if not is_dtensor(p):
+            sliced: Tensor = self.restore(p, whole)
+            return sliced
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None).to_local()
 
     def _joins(self, p: Tensor) -> bool:
         marked = sharding(p, self._groups)

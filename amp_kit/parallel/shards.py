@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from amp_kit import _torch
+from amp_kit.formats.base import dense_strides
 from amp_kit.ops.multi_tensor import multi_tensor_scale, norms
 from amp_kit.parallel.groups import is_distributed
 
@@ -24,6 +25,10 @@ def is_dtensor(value: Any) -> bool:
 def local(tensor: Any) -> Any:
     """Shares memory with `tensor`."""
     return _torch.local_tensor(tensor) if is_dtensor(tensor) else tensor
+
+
+def offset_of_shard(tensor: Tensor) -> tuple[int, ...]:
+    return _torch.offset_of_shard(tensor) if is_dtensor(tensor) else (0,) * tensor.dim()
 
 
 def all_local(tensors: Iterable[Any]) -> bool:
@@ -77,7 +82,7 @@ def is_laid_out_like(p: Tensor, value: Tensor, dtype: torch.dtype) -> bool:
     strides: tuple[int, ...] = local(value).stride()
     if strides == local(p).stride() and local(p).is_contiguous():
         return True
-    return strides == torch.empty_like(local(p), device="meta").stride()
+    return strides == dense_strides(local(p))
 
 
 def laid_out_like(p: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:

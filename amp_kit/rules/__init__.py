@@ -2,9 +2,11 @@
 
 from amp_kit.rules.adam import Adam
 from amp_kit.rules.base import Rule
+from amp_kit.rules.lion import LionRule
+from amp_kit.rules.muon import Muon
 from amp_kit.rules.sgd import Sgd
 
-RULES: tuple[Rule, ...] = (Adam(), Sgd())
+RULES: tuple[Rule, ...] = (Adam(), Sgd(), LionRule(), Muon())
 
 
 def rule_for(optimizer: object) -> Rule | None:

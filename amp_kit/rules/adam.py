@@ -23,6 +23,7 @@ class Adam(Rule):
     name = "adam"
     optimizers = (torch.optim.Adam, torch.optim.AdamW)
     moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+    squares = moments[1:]
     example = Settings(0.1, 0.01, False, 0.9, 0.99, 1e-8, True)
 
     def moments_in_use(self, group: Group) -> int:

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from amp_kit import _torch
+
 Group = Mapping[str, Any]
 Tensors = list[Tensor] | tuple[Tensor, ...]
 
@@ -16,14 +18,16 @@ class Rule(ABC):
     name: ClassVar[str]  # of its header and, with a capital letter, of its struct
     optimizers: ClassVar[tuple[type, ...]]  # those whose step it replaces
     moments: ClassVar[tuple[str, ...]]  # by their keys in the optimizer's state
+    squares: ClassVar[tuple[str, ...]] = ()  # the moments that are never negative
+    is_elementwise: ClassVar[bool] = True
     example: ClassVar[Any]  # settings to check a newly compiled kernel with
 
-    @abstractmethod
     def moments_in_use(self, group: Group) -> int:
         """How many of `moments`, from the first on, this group needs."""
+        return len(self.moments)
 
-    @abstractmethod
-    def counts_steps(self, group: Group) -> bool: ...
+    def counts_steps(self, group: Group) -> bool:
+        return False
 
     @abstractmethod
     def settings(self, group: Group) -> Any:
@@ -37,6 +41,13 @@ class Rule(ABC):
         self, s: Any, weights: Tensors, grads: Tensors, moments: list[Tensors], steps: Tensor
     ) -> tuple[Tensors, list[Tensors]]:
         """The new weights and moments. It may write to `grads` alone. `steps` include this one."""
+
+
+def blend(kept: Tensors, added: Tensors, share: float) -> Tensors:
+    """`share` of the first and the rest of the second, rounded exactly as in the kernels."""
+    result = _torch.foreach_mul(kept, share)
+    _torch.foreach_add_(result, _torch.foreach_mul(added, 1 - share))
+    return result
 
 
 def rate(group: Group) -> Tensor | float:

@@ -9,15 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from amp_kit.formats import HALF_DTYPES
+from amp_kit.formats import BLOCK_FORMATS, HALF_DTYPES, BlockFormat
 from amp_kit.formats.split import Split
 from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.shards import local
+from amp_kit.rules import rule_for
 from amp_kit.scalers import ConstantGradScaler
+from amp_kit.step import moments, saved_blocks
 from amp_kit.step.contents import check_complete, check_values, copied
 from amp_kit.step.exchange import Exchange, Pairing
 from amp_kit.step.gradients import Gradients
-from amp_kit.step.header import HEADER, VERSION, Header, mark_groups, read_header, require
+from amp_kit.step.header import (
+    HEADER,
+    VERSION,
+    WITHOUT_BLOCKS,
+    Header,
+    mark_groups,
+    read_header,
+    require,
+)
 from amp_kit.step.loss_scale import LossScale
 from amp_kit.step.skips import SkipCounter
 from amp_kit.step.slot import MASTER, Slot
@@ -32,11 +42,13 @@ class Checkpointer:
     exchange: Exchange
     scale: LossScale
     skips: SkipCounter
+    state_dtype: torch.dtype
 
     def take_up_earlier_load(self) -> None:
         """Of a checkpoint that the optimizer loaded before it was converted."""
         if (header := read_header(self.optimizer.param_groups)) is None:
             return
+        saved_blocks.decode_loaded(self.optimizer)
         for slot in itertools.chain(*self.gradients.slots()):
             master = self.optimizer.state.get(slot.param, {}).pop(MASTER, None)
             # It may have trained since, and left its masters behind.
@@ -63,13 +75,26 @@ class Checkpointer:
                 masters += 1
             elif key in saved["state"]:
                 saved["state"][key].pop(MASTER, None)  # left over, as after model.float()
+        scales = self._gathered_scales(saved)
         saved = self._with_states(saved, self.shards.export)
+        for key, entries in scales.items():
+            saved["state"][key].update(entries)
+        version = VERSION if scales else WITHOUT_BLOCKS
         scaler, pending = self.scale.scaler, self.scale.pending(self.gradients)
         scale = type(scaler).__name__, scaler.state_dict(), pending
-        header = Header(VERSION, masters, *scale, self.skips.in_a_row, states)
+        header = Header(version, masters, *scale, self.skips.in_a_row, states)
         for group in saved["param_groups"]:
             group[HEADER] = copy.deepcopy(header.pack())
         return saved
+
+    def _gathered_scales(self, saved: dict[str, Any]) -> dict[Any, dict[str, Any]]:
+        """For the states that have moments in blocks. The options decide whether it gathers."""
+        if all(each.state_option != self.state_dtype for each in BLOCK_FORMATS):
+            return {}
+        pairs = self._pairs(saved)
+        states = [(slot.param, saved["state"].get(key, {})) for key, slot in pairs]
+        found = saved_blocks.gathered_scales(states, self.shards)
+        return {key: entries for (key, _), entries in zip(pairs, found, strict=True) if entries}
 
     def _master_to_save(self, slot: Slot) -> Tensor:
         """The live tensor where possible, as for the moments: a copy costs memory."""
@@ -81,10 +106,10 @@ class Checkpointer:
 
     def load(self, saved: Mapping[str, Any]) -> None:
         header = self._check(saved)
-        saved = self._with_states(saved, self.shards.restore)
-        pairs, states = self._pairs(saved), saved["state"]
+        pairs, states, in_blocks = self._pairs(saved), dict(saved["state"]), {}
         for key, slot in pairs:
-            check_values(self.optimizer, key, slot.param, states.get(key, {}))
+            if key in states:
+                states[key], in_blocks[slot] = self._read_state(key, slot, states[key])
         masters = {slot: states[key].pop(MASTER, None) for key, slot in pairs if key in states}
         filled = {key: s for key, s in states.items() if not isinstance(s, dict) or s}
         groups = [{**group, HEADER: None} for group in saved["param_groups"]]
@@ -93,7 +118,7 @@ class Checkpointer:
         mark_groups(self.optimizer)
         for slot in slots:
             if slot in masters:  # with no entries, a distributed checkpoint would take a dummy step
-                self.optimizer.state.setdefault(slot.param, {})
+                self.optimizer.state.setdefault(slot.param, {}).update(in_blocks[slot])
                 if masters[slot] is not None:
                     self._load_master(slot, masters[slot])
             elif header and header.masters and slot.has_master:
@@ -101,6 +126,25 @@ class Checkpointer:
         self.skips.set(0)
         if header:
             self._resume(header)
+
+    def _read_state(
+        self, key: Any, slot: Slot, saved: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What torch's loader is to see, and apart from it the moments that are kept in blocks.
+
+        So a run that has no room for fp32 moments holds them for one weight at a time.
+        """
+        p, rule = slot.param, rule_for(self.optimizer)
+        state = {name: self.shards.restore(p, x) for name, x in saved_blocks.decoded(saved).items()}
+        check_values(self.optimizer, key, p, state)
+        if rule is None:
+            return state, {}
+        present = [name for name in rule.moments if state.get(name) is not None]
+        stored = moments.formats_of(slot, rule, present, self.state_dtype)
+        values = {
+            name: state.pop(name) for name in present if isinstance(stored[name], BlockFormat)
+        }
+        return state, values and saved_blocks.entries_for(p, values, stored, saved, self.shards)
 
     def _load_in_fp32(self, saved: dict[str, Any], slots: list[Slot]) -> None:
         """torch's loader rounds moments to the weight's dtype, so it must see fp32 weights."""

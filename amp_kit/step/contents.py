@@ -13,6 +13,8 @@ from amp_kit.ops import validate
 from amp_kit.ops.multi_tensor import norms
 from amp_kit.ops.watch import unusual_tensors
 from amp_kit.parallel.shards import is_dtensor, local, locals_of
+from amp_kit.rules import rule_for
+from amp_kit.step.saved_blocks import moments_in_blocks
 from amp_kit.step.slot import MASTER
 
 # For each class of torch.optim: the keys of every group, and of every state that is not empty.
@@ -41,8 +43,9 @@ _SHAPED_LIKE_THE_WEIGHT = {
 
 
 def is_torchs(optimizer: torch.optim.Optimizer) -> bool:
-    """Any other may factor, pack or round what it keeps."""
-    return getattr(torch.optim, type(optimizer).__name__, None) is type(optimizer)
+    """Or one of ours. Any other may factor, pack or round what it keeps."""
+    kind = type(optimizer)
+    return getattr(torch.optim, kind.__name__, None) is kind or rule_for(optimizer) is not None
 
 
 def copied(value: Any) -> Any:
@@ -56,6 +59,7 @@ def copied(value: Any) -> Any:
 
 def cast_state(optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> None:
     """State that was made for a half weight goes on in fp32, unless moments are to be narrower."""
+    dtype = dtype if dtype.is_floating_point else torch.float32  # only `moments` makes codes
     any_half = is_torchs(optimizer)  # another optimizer may keep half state on purpose
     for p in (p for group in optimizer.param_groups for p in group["params"]):
         state = optimizer.state.get(p, {})
@@ -83,10 +87,13 @@ def prepare_state(optimizer: torch.optim.Optimizer) -> None:
 def check_complete(
     optimizer: torch.optim.Optimizer, group: Mapping[str, Any], states: list[Mapping[str, Any]]
 ) -> None:
-    kind = type(optimizer).__name__
-    if not is_torchs(optimizer) or kind not in _REQUIRED:
+    kind, rule = type(optimizer).__name__, rule_for(optimizer)
+    if is_torchs(optimizer) and kind in _REQUIRED:
+        settings, keys = (set(names.split()) for names in _REQUIRED[kind])
+    elif rule is not None:
+        settings, keys = set(optimizer.defaults) - {"differentiable"}, set(rule.moments)
+    else:
         return
-    settings, keys = (set(names.split()) for names in _REQUIRED[kind])
     if group.get("amsgrad"):
         keys.add("max_exp_avg_sq")
     if kind == "SGD" and not group.get("momentum"):  # it may still count steps
@@ -94,7 +101,7 @@ def check_complete(
     missing = settings - group.keys()
     for state in states:
         if not missing and state.keys() - {MASTER}:
-            missing = keys - state.keys()
+            missing = keys - state.keys() - dict(moments_in_blocks(state)).keys()
     if missing:
         raise ValueError(
             f"The checkpoint lacks {', '.join(sorted(missing))}. Load a complete one, "

@@ -37,19 +37,22 @@ class FusedStepper(Stepper):
             loss = None if closure is None else closure()
         self._gradients.collect()
         reading = self._read()
-        loose = self._loose_rows(reading)
+        self._loose = self._loose_rows(reading)
         if any(each.odd for each in reading.located):
             reading = reading._replace(located=list(map(_regularized, reading.located)))
-        settings = [self._rule.settings(group) for group in self._optimizer.param_groups]
         verdict = self._judge.decide(self._judge.examine(reading), final=True)
-        for (kind, group, device), slots in loose.items():
+        self._apply(reading, verdict)
+        return loss, verdict
+
+    def _apply(self, reading: Reading, verdict: Tensor) -> None:
+        settings = [self._rule.settings(group) for group in self._optimizer.param_groups]
+        for (kind, group, device), slots in self._loose.items():
             params = [slot.param for slot in slots]
             columns = self._columns(kind, slots)
             dispatch.run(kind.kernel, columns, _args(verdict, [settings[group]], device))
             note_writes(params)
         for each in reading.located:
             self._update(each, verdict, settings)
-        return loss, verdict
 
     def _update(self, located: Located, verdict: Tensor, settings: list[Any]) -> None:
         batch, kernel = located.batch, located.batch.kind.kernel

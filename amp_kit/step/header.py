@@ -7,7 +7,8 @@ from torch.optim import Optimizer
 
 from amp_kit import _checks
 
-VERSION = 1
+VERSION = 2
+WITHOUT_BLOCKS = 1  # the version of a checkpoint that holds nothing that came with the second
 # In the groups, since torch.distributed.checkpoint drops any other top-level key. In the groups of
 # a converted optimizer its value is None: a plain one that has loaded a checkpoint has the key too.
 HEADER = "amp_kit"

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from amp_kit import formats
 from amp_kit.formats import Format
 from amp_kit.ops.kernels.update import Update
+from amp_kit.policy import dtype_name
 from amp_kit.recipe import Recipe
 from amp_kit.rules import RULES, Rule, rule_for
 from amp_kit.step import moments
@@ -21,7 +22,9 @@ def check_servable(optimizer: Optimizer, recipe: Recipe, dtypes: set[torch.dtype
     """The lean formats exist only inside the kernels, and only for bf16."""
     masters = recipe.policy.masters
     lean = masters not in ("fp32", False)
-    option = f"master_weights={masters!r}" if lean else "state_dtype=bf16"
+    option = (
+        f"master_weights={masters!r}" if lean else f"state_dtype={dtype_name(recipe.state_dtype)}"
+    )
     if lean and torch.float16 in dtypes:
         raise ValueError(
             f'{option} needs bf16, which is the upper half of fp32. Use dtype="bf16" and no fp16 '
@@ -30,17 +33,18 @@ def check_servable(optimizer: Optimizer, recipe: Recipe, dtypes: set[torch.dtype
     if (lean or recipe.state_dtype != torch.float32) and rule_for(optimizer) is None:
         *others, last = (kind.__name__ for rule in RULES for kind in rule.optimizers)
         raise ValueError(
-            f"{option} needs exactly torch.optim.{', '.join(others)} or {last}, not "
+            f"{option} needs exactly torch.optim's or amp_kit's {', '.join(others)} or {last}, not "
             f"{type(optimizer).__name__}. Use one of them, or leave the option out."
         )
 
 
 @functools.cache
-def _kind(rule: Rule, weight: Format, stored: Format, in_use: int, counts_steps: bool) -> Kind:
-    kernel = Update(rule, weight, (stored,) * in_use)
-    keys: list[str | None] = []
-    for place, key in enumerate(rule.moments):
-        keys += [key if place < in_use else None, None]
+def _kind(rule: Rule, weight: Format, stored: tuple[Format, ...], counts_steps: bool) -> Kind:
+    kernel = Update(rule, weight, stored)
+    keys = [
+        name for key, each in zip(rule.moments, stored, strict=False) for name in each.keys(key)
+    ]
+    keys += [None, None] * (len(rule.moments) - len(stored))
     # The noise is drawn from the count.
     return Kind(kernel, (*keys, moments.STEP if counts_steps or kernel.needs_noise else None))
 
@@ -54,17 +58,20 @@ def prepare(
     if p.grad is None and (state is None or not p.requires_grad):
         return None
     weight = formats.for_weight(slot.master_option, p.dtype)
-    stored = formats.for_moments(state_dtype, p.dtype)
-    kind = _kind(rule, weight, stored, rule.moments_in_use(group), rule.counts_steps(group))
-    keys = [key for key in kind.keys if key]
+    stored = moments.formats_of(slot, rule, rule.moments[: rule.moments_in_use(group)], state_dtype)
+    kind = _kind(rule, weight, tuple(stored.values()), rule.counts_steps(group))
+    counts_steps = kind.keys[-1] is not None
     if p.grad is None:
         # A head that is used in turns stays in the plan, unless it has been moved away.
-        return kind if slot.is_fit and moments.is_fit(slot, state or {}, keys, stored) else None
+        is_fit = slot.is_fit and moments.is_fit(slot, state or {}, stored, counts_steps)
+        return kind if is_fit else None
     check_weight(slot)
     slot.fit()
-    entries = moments.fitted(slot, state or {}, keys, stored)  # all of them, or none
+    fitted = moments.fitted(slot, state or {}, stored, counts_steps)  # all of it, or none
     state = optimizer.state.setdefault(p, {})
-    state.update(entries)
+    state.update(fitted)
+    for key in state.keys() - fitted.keys():  # of a moment's earlier format
+        del state[key]
     state.pop(MASTER, None)
     if slot.master is not None:
         state[MASTER] = slot.master

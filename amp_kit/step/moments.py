@@ -1,54 +1,131 @@
-"""A fused rule's state for one weight, under torch's own keys in `optimizer.state`."""
+"""A fused rule's state for one weight, in `optimizer.state`."""
 
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from amp_kit.formats import Format
+from amp_kit import formats
+from amp_kit.formats import BLOCK_FORMATS, BlockFormat, Format
+from amp_kit.formats.base import block_count
 from amp_kit.ops import validate
 from amp_kit.ops.backend import is_capturing
-from amp_kit.parallel.shards import is_laid_out_like, laid_out_like, local
+from amp_kit.parallel.shards import is_laid_out_like, laid_out_like, local, sharded_like
+from amp_kit.rules import Rule
 from amp_kit.step.slot import Slot
 
 STEP = "step"
+# Each moment's format, by torch's key for it, in the rule's order.
+Stored = Mapping[str, Format]
 
 
-def is_fit(slot: Slot, state: dict[str, Any], keys: list[str], stored: Format) -> bool:
+def formats_of(slot: Slot, rule: Rule, keys: Iterable[str], state_dtype: torch.dtype) -> Stored:
+    """By the size of the whole weight, so that all ranks and layouts choose alike."""
+    p = slot.param
+    size = math.prod(slot.conversion.shards.whole_shape(p))
+    return {
+        key: formats.for_moments(state_dtype, p.dtype, key in rule.squares, size) for key in keys
+    }
+
+
+def is_fit(slot: Slot, state: dict[str, Any], stored: Stored, counts_steps: bool) -> bool:
     """Whether a kernel can take this state as it is."""
-    return all(_is_fit(slot.param, key, state.get(key), stored) for key in keys)
+    p = slot.param
+    return _are_fit(p, state, stored) and (not counts_steps or _is_count(p, state.get(STEP)))
 
 
-def _is_fit(p: Tensor, key: str, value: Any, stored: Format) -> bool:
-    if not isinstance(value, Tensor):
-        return False
-    if key == STEP:
-        return (value.shape, value.dtype, value.device) == ((), torch.float32, p.device)
-    return is_laid_out_like(p, value, stored.dtype)
+def _is_count(p: Tensor, value: Any) -> bool:
+    wanted = (), torch.float32, p.device
+    return isinstance(value, Tensor) and (value.shape, value.dtype, value.device) == wanted
 
 
-def fitted(slot: Slot, state: dict[str, Any], keys: list[str], stored: Format) -> dict[str, Tensor]:
-    """What is missing from `state`, and what was loaded or edited, as the kernel needs it."""
-    p, entries = slot.param, {}
-    for key in keys:
-        value = state.get(key)
-        if isinstance(value, Tensor):
-            _check(slot, key, value)
-        if _is_fit(p, key, value, stored):
+def _are_fit(p: Tensor, state: dict[str, Any], stored: Stored) -> bool:
+    for key, wanted in stored.items():
+        first = state.get(wanted.keys(key)[0])
+        if not isinstance(first, Tensor) or not is_laid_out_like(p, first, wanted.dtype):
+            return False
+        if isinstance(wanted, BlockFormat) and (
+            key in state or not _are_scales(first, state.get(wanted.keys(key)[1]))
+        ):
+            return False
+    return True
+
+
+def _are_scales(codes: Tensor, scales: Any) -> bool:
+    shard = local(codes)
+    wanted = (block_count(shard.numel()),), torch.uint8, shard.device
+    return isinstance(scales, Tensor) and (scales.shape, scales.dtype, scales.device) == wanted
+
+
+def fitted(slot: Slot, state: dict[str, Any], stored: Stored, counts_steps: bool) -> dict[str, Any]:
+    """`state` as the kernel needs it: with what was missing, and what was loaded or edited."""
+    p = slot.param
+    names = [*stored, *(each.keys(key)[0] for key in stored for each in BLOCK_FORMATS)]
+    for name in (*names, STEP) if counts_steps else names:
+        if isinstance(value := state.get(name), Tensor):
+            _check(slot, name, value)
+    if is_fit(slot, state, stored, counts_steps):
+        return state
+    if is_capturing(local(p).device):
+        raise RuntimeError(
+            "This step must make the optimizer's state, and each replay of a CUDA graph would "
+            "make it again. Run the same step once before the capture."
+        )
+    state = dict(state)
+    if counts_steps and not _is_count(p, count := state.get(STEP)):
+        under_way = any(state.get(name) is not None for name in names)
+        count = torch.as_tensor(float(under_way) if count is None else count)
+        state[STEP] = count.to(p.device, torch.float32).reshape(())
+    if not _are_fit(p, state, stored):
+        state |= encoded(p, {key: _take(slot, state, key) for key in stored}, stored)
+    return state
+
+
+def _take(slot: Slot, state: dict[str, Any], key: str) -> Any:
+    """Removes a moment in any format. A value under torch's key was put there last."""
+    value = state.pop(key, None)
+    for stored in BLOCK_FORMATS:
+        names = stored.keys(key)
+        if names[0] not in state:
             continue
-        if is_capturing(local(p).device):
-            raise RuntimeError(
-                "This step must make the optimizer's state, and each replay of a CUDA graph would "
-                "make it again. Run the same step once before the capture."
+        codes, scales = (state.pop(name, None) for name in names)
+        if value is not None:
+            continue
+        if not isinstance(scales, Tensor) or scales.numel() != block_count(local(codes).numel()):
+            raise ValueError(
+                f"The optimizer's {names[1]} for {slot.name!r} does not fit its {names[0]}. "
+                "Restore it, or drop the weight's state: del optimizer.state[p]."
             )
-        if key == STEP:
-            under_way = keys[0] != STEP and state.get(keys[0]) is not None
-            count = torch.as_tensor(float(under_way) if value is None else value)
-            entries[key] = count.to(p.device, torch.float32).reshape(())
-        elif value is None:
-            entries[key] = torch.zeros_like(p, dtype=stored.dtype)
-        else:  # a moment that was reset to zeros_like(p) is half, where squares underflow
-            entries[key] = laid_out_like(p, torch.as_tensor(value), stored.dtype)
+        shard = local(codes).to(stored.dtype)
+        value = sharded_like(codes, stored.decode(shard, scales.to(shard.device).flatten()))
+    return value
+
+
+def encoded(p: Tensor, values: Mapping[str, Any], stored: Stored) -> dict[str, Tensor]:
+    """The state's entries for these moments, rounded to nearest. None stands for zeros."""
+    entries: dict[str, Tensor] = {}
+    mean = None
+    for key, wanted in stored.items():
+        value = values[key]
+        if not isinstance(wanted, BlockFormat):
+            # A moment that was reset to zeros_like(p) is half, where squares underflow.
+            entries[key] = (
+                torch.zeros_like(p, dtype=wanted.dtype)
+                if value is None
+                else laid_out_like(p, torch.as_tensor(value), wanted.dtype)
+            )
+            continue
+        if value is None:
+            codes = torch.zeros_like(local(p), dtype=wanted.dtype)
+            scales = codes.new_zeros(block_count(codes.numel()), dtype=torch.uint8)
+        else:
+            wide = local(laid_out_like(p, torch.as_tensor(value), torch.float32))
+            codes, scales = wanted.encode(wide)
+        codes, mean = (codes, codes) if mean is None else (wanted.under(codes, mean), mean)
+        codes = sharded_like(p, laid_out_like(local(p), codes, wanted.dtype))
+        entries |= zip(wanted.keys(key), (codes, scales), strict=True)
     return entries
 
 

@@ -32,6 +32,7 @@ from amp_kit.step.gradients import Gradients
 from amp_kit.step.header import mark_groups
 from amp_kit.step.judge import Judge
 from amp_kit.step.loss_scale import LossScale
+from amp_kit.step.muon_step import MuonStepper
 from amp_kit.step.own_step import OwnStepper
 from amp_kit.step.skips import StepReport, explain_skips
 from amp_kit.step.slot import slot_of
@@ -128,10 +129,18 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         self._stepper: Stepper
         if (rule := rule_for(inner)) is None:
             self._stepper = OwnStepper(inner, gradients, judge)
-        else:
+        elif rule.is_elementwise:
             self._stepper = FusedStepper(inner, gradients, judge, rule)
+        else:
+            self._stepper = MuonStepper(inner, gradients, judge, rule, shards)
         self._checkpointer = Checkpointer(
-            inner, gradients, shards, self._stepper.exchange, self._scale, judge.skips
+            inner,
+            gradients,
+            shards,
+            self._stepper.exchange,
+            self._scale,
+            judge.skips,
+            recipe.state_dtype,
         )
         self.last_step: StepReport | None = None
         self._adopt_groups(inner.param_groups)

@@ -11,6 +11,7 @@ from amp_kit.formats import HALF_DTYPES
 from amp_kit.rules import rule_for
 from amp_kit.step.exchange import running_exchanges
 from amp_kit.step.header import HEADER
+from amp_kit.step.saved_blocks import decode_loaded
 from amp_kit.step.slot import slot_of
 from amp_kit.step.twins import refuse_expired_twins
 from amp_kit.step.wrapper import OptimizerWrapper, is_wrapped
@@ -53,6 +54,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             "Trainer takes it as optimizers=(optimizer, None). For a new one, use "
             "amp_kit.AMPOptimizer(optimizer)."
         )
+    if any(HEADER in group for group in plain):
+        decode_loaded(optimizer)
     _cleared.add(optimizer)
     if any(running_exchanges()):  # it works for a converted optimizer, which has unscaled
         return

@@ -145,20 +145,26 @@ class Slot:
         p, wide = self.param, local(values)
         wanted = formats.for_weight(self.master_option, p.dtype)
         if self.has_master and self.is_fit:
-            first, second = wanted.encode(wide)
+            first, second = wanted.encode(wide, self._noise_for(wide, wanted))
             local(self.master).data.copy_(second)
         else:
             first, is_exact = wanted.encode(wide)[0], values.to(p.dtype).float().equal(values)
-            if wanted.needs_noise and not is_exact:  # to nearest, small writes would never count
-                self._noisy_stores += 1
-                count = wide.new_full((), -self._noisy_stores)  # apart from the steps' counts
-                first = wanted.encode(wide, rounding_noise(wide, count))[0]
+            if wanted.needs_noise and wanted.second_dtype is None and not is_exact:
+                first = wanted.encode(wide, self._noise_for(wide, wanted))[0]
             elif self.master is not None or not is_exact:  # a frozen weight gets a master too
                 self.assign(values)
         local(p).data.copy_(first)
         self.conversion.displaced.pop(self, None)
         if self.has_master and not self.is_fit:
             self.fit()
+
+    def _noise_for(self, values: Tensor, stored: Format) -> Tensor | None:
+        """Rounded to nearest, small writes would never count."""
+        if not stored.needs_noise:
+            return None
+        self._noisy_stores += 1
+        count = values.new_full((), -self._noisy_stores)  # apart from the steps' counts
+        return rounding_noise(values, count)
 
     def expect(self, values: Tensor) -> None:
         """`values` are about to be copied into the weight. Keep the bits that it will lose."""

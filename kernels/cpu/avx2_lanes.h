@@ -39,11 +39,12 @@ AMP_OPERATOR(>)
 
 // Sixteen halves fill one register, and AVX2 widens and narrows them fastest within its two halves.
 // So `low` holds elements 0-3 and 8-11, and `high` holds 4-7 and 12-15.
-struct CpuLanes {
+struct CpuLanes : WorksAlone {
   static constexpr int kWidth = 16;
   typedef float Floats __attribute__((vector_size(32)));
   typedef u32 Words __attribute__((vector_size(32)));
   typedef u16 H __attribute__((vector_size(32)));
+  typedef u8 B __attribute__((vector_size(16)));
   using F = Pair<Floats>;
   using U = Pair<Words>;
 
@@ -68,7 +69,29 @@ struct CpuLanes {
     const __m256i both = _mm256_set_m128i(_mm256_cvtps_ph(x.high, 0), _mm256_cvtps_ph(x.low, 0));
     return H(_mm256_permute4x64_epi64(both, kSwapMiddle));
   }
+  static AMP_INLINE U from_bytes(B x) {
+    const __m256i twice = _mm256_broadcastsi128_si256(__m128i(x));
+    const U picks = places() + 0x80808000u;  // a byte with its top bit set picks zero
+    return {Words(_mm256_shuffle_epi8(twice, __m256i(picks.low))),
+            Words(_mm256_shuffle_epi8(twice, __m256i(picks.high)))};
+  }
+  static AMP_INLINE B to_bytes(const U& x) {
+    const __m256i all = _mm256_packus_epi32(__m256i(x.low), __m256i(x.high));
+    return B(_mm_packus_epi16(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+  }
   static AMP_INLINE F root(const F& x) { return {_mm256_sqrt_ps(x.low), _mm256_sqrt_ps(x.high)}; }
+  static AMP_INLINE U larger(const U& a, const U& b) {
+    return {a.low > b.low ? a.low : b.low, a.high > b.high ? a.high : b.high};
+  }
+  static AMP_INLINE U smaller(const U& a, const U& b) {
+    return {a.low < b.low ? a.low : b.low, a.high < b.high ? a.high : b.high};
+  }
+  static AMP_INLINE u32 largest(const U& x) {
+    const __m256i eight = _mm256_max_epu32(__m256i(x.low), __m256i(x.high));
+    __m128i top = _mm_max_epu32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
+    top = _mm_max_epu32(top, _mm_shuffle_epi32(top, 0x4e));
+    return u32(_mm_cvtsi128_si32(_mm_max_epu32(top, _mm_shuffle_epi32(top, 0xb1))));
+  }
 
   template <class Mask, class V>
   static AMP_INLINE Pair<V> select(const Pair<Mask>& mask, const Pair<V>& a, const Pair<V>& b) {

@@ -32,7 +32,8 @@ using Span = double (*)(const typename Kernel::Args&, RowOf<Kernel>, i64 begin, 
 template <class Kernel, class L, i64 Formats>
 double span(const typename Kernel::Args& args, RowOf<Kernel> row, i64 begin, i64 end) {
   if (Formats != kAnyFormats) row.formats = Formats;
-  return Kernel(args, row).template span<L>(begin, end, L::kWidth);
+  const i64 stride = has_blocks(row.formats) ? kBlock : L::kWidth;
+  return Kernel(args, row).template span<L>(begin, end, stride);
 }
 
 // Each of the usual formats has a loop of its own, with no branches on them. One serves the rest.
@@ -68,7 +69,8 @@ bool run(const Launch& launch) {
     for (i64 begin = 0; begin < size; begin += kChunk) chunks[count++] = {r, begin, 0};
   }
 
-  const Span<Kernel> wide = span_for<Kernel>(launch.formats, typename UsualFormats<Kernel>::All{});
+  const Span<Kernel> wide = span_for<Kernel>(launch.formats, OwnLoops<Kernel>{});
+  const i64 grain = has_blocks(launch.formats) ? kBlock : CpuLanes::kWidth;
   [[maybe_unused]] const int threads = elements > kWorthThreads ? launch.threads : 1;
   // Long stretches stream best, and several for each thread even out the load.
   [[maybe_unused]] const i64 share = count / (8 * threads), stretch = share < 32 ? share + 1 : 32;
@@ -78,7 +80,7 @@ bool run(const Launch& launch) {
   for (i64 c = 0; c < count; ++c) {
     const RowOf<Kernel> row = row_at(chunks[c].row);
     const i64 begin = chunks[c].begin, end = row.size - begin < kChunk ? row.size : begin + kChunk;
-    const i64 tail = end - (end - begin) % CpuLanes::kWidth;
+    const i64 tail = end - (end - begin) % grain;
     chunks[c].part = wide(args, row, begin, tail);
     if (tail < end) {
       const double rest = span<Kernel, PlainLanes<1>, kAnyFormats>(args, row, tail, end);

@@ -12,16 +12,18 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
-template <class Format, class... Formats>
-constexpr i64 code_in(const ColumnOf<Formats...>*) {
+template <class Format, class... ByElement, class... InBlocks>
+constexpr i64 code_in(const ColumnOf<ByElement...>*, const BlockColumnOf<InBlocks...>*) {
   i64 code = 0;
-  return ((++code, kSame<Format, Formats>) || ...) ? code : i64(kAbsent);
+  (void)(((++code, kSame<Format, ByElement>) || ...) || ((++code, kSame<Format, InBlocks>) || ...));
+  return code;
 }
 
 // The code of a format in the place of a column.
 template <class Format>
 constexpr i64 at(int column) {
-  return code_in<Format>(static_cast<const Column*>(nullptr)) << (kCodeBits * column);
+  return code_in<Format>(static_cast<Column*>(nullptr), static_cast<BlockColumn*>(nullptr))
+         << (kCodeBits * column);
 }
 
 template <i64... Each>
@@ -63,21 +65,33 @@ struct UsualFormats<Follow> {
   using All = Codes<kOf<Fp32>, kOf<Mastered<Fp16>>, kOf<Mastered<Bf16>>, kOf<Split>, kOf<Bf16>>;
 };
 
-template <class Gradient, class Weight, class Moment>
-constexpr i64 updating(int moments) {
-  i64 formats = at<Gradient>(0) | at<Weight>(1);
-  for (int k = 0; k < moments; ++k) formats |= at<Moment>(3 + 2 * k);
-  return formats;
-}
-
 template <class Rule>
 struct UsualFormats<Update<Rule>> {
-  template <class Gradient, class Weight, class Moment = Fp32>
-  static constexpr i64 kWith = updating<Gradient, Weight, Moment>(Rule::kUsualMoments);
+  template <class Gradient, class Weight, class Mean = Fp32, class Square = Mean>
+  static constexpr i64 kWith =
+      at<Gradient>(0) | at<Weight>(1) | at<Mean>(3) | (Rule::kMoments > 1 ? at<Square>(5) : 0);
+  template <class Weight>
+  static constexpr i64 kInt8 = kWith<Bf16, Weight, Int8<true>, Int8<false>>;
   using All =
       Codes<kWith<Fp32, Fp32>, kWith<Fp16, Mastered<Fp16>>, kWith<Bf16, Mastered<Bf16>>,
-            kWith<Bf16, Split>, kWith<Bf16, Stochastic>, kWith<Bf16, Stochastic, Stochastic>>;
+            kWith<Bf16, Split>, kWith<Bf16, Stochastic>, kWith<Bf16, Stochastic, Stochastic>,
+            kInt8<Split>, kInt8<Split8>, kInt8<Stochastic>>;
 };
+
+// Its products take the time.
+template <>
+struct UsualFormats<Update<Muon>> {
+  using All = Codes<>;
+};
+
+// Beside vector lanes, the portable ones serve only very old processors, and compile slowest.
+#ifdef AMP_KIT_LAST_RESORT
+template <class Kernel>
+using OwnLoops = Codes<>;
+#else
+template <class Kernel>
+using OwnLoops = typename UsualFormats<Kernel>::All;
+#endif
 
 }  // namespace
 }  // namespace amp_kit

@@ -18,7 +18,7 @@ namespace {
 using CpuLanes = PlainLanes<8>;
 #elif !defined(AMP_KIT_ISA_avx2)
 // Operators come from the compiler's vector extensions. Conversions need intrinsics to be fast.
-struct CpuLanes {
+struct CpuLanes : WorksAlone {
 #if defined(AMP_KIT_ISA_avx512)
   static constexpr int kWidth = 16;
 #else
@@ -27,6 +27,7 @@ struct CpuLanes {
   typedef float F __attribute__((vector_size(4 * kWidth)));
   typedef u32 U __attribute__((vector_size(4 * kWidth)));
   typedef u16 H __attribute__((vector_size(2 * kWidth)));
+  typedef u8 B __attribute__((vector_size(kWidth)));
 
   static AMP_INLINE U places() {
     U result{};
@@ -36,6 +37,8 @@ struct CpuLanes {
 
   static AMP_INLINE U bits(F x) { return U(x); }
   static AMP_INLINE F floats(U x) { return F(x); }
+  static AMP_INLINE U larger(U a, U b) { return a > b ? a : b; }
+  static AMP_INLINE U smaller(U a, U b) { return a < b ? a : b; }
 
   template <class Mask, class V>
   static AMP_INLINE V select(Mask mask, V a, V b) {
@@ -52,12 +55,23 @@ struct CpuLanes {
   static AMP_INLINE F from_fp16(H x) { return _mm512_maskz_cvtph_ps(kAll, __m256i(x)); }
   static AMP_INLINE H to_fp16(F x) { return H(_mm512_maskz_cvtps_ph(kAll, x, 0)); }
   static AMP_INLINE F root(F x) { return _mm512_maskz_sqrt_ps(kAll, x); }
+  static AMP_INLINE U from_bytes(B x) { return U(_mm512_maskz_cvtepu8_epi32(kAll, __m128i(x))); }
+  static AMP_INLINE B to_bytes(U x) { return B(_mm512_maskz_cvtepi32_epi8(kAll, __m512i(x))); }
+  static AMP_INLINE u32 largest(U x) {
+    x = larger(x, U(_mm512_maskz_alignr_epi32(kAll, __m512i(x), __m512i(x), 8)));
+    x = larger(x, U(_mm512_maskz_alignr_epi32(kAll, __m512i(x), __m512i(x), 4)));
+    x = larger(x, U(_mm512_maskz_alignr_epi32(kAll, __m512i(x), __m512i(x), 2)));
+    return larger(x, U(_mm512_maskz_alignr_epi32(kAll, __m512i(x), __m512i(x), 1)))[0];
+  }
 #else
   static AMP_INLINE U as_upper(H x) { return U(vshll_n_u16(uint16x4_t(x), 16)); }
   static AMP_INLINE H upper(U x) { return H(vshrn_n_u32(uint32x4_t(x), 16)); }
   static AMP_INLINE F from_fp16(H x) { return F(vcvt_f32_f16(float16x4_t(x))); }
   static AMP_INLINE H to_fp16(F x) { return H(vcvt_f16_f32(float32x4_t(x))); }
   static AMP_INLINE F root(F x) { return F(vsqrtq_f32(float32x4_t(x))); }
+  static AMP_INLINE U from_bytes(B x) { return __builtin_convertvector(x, U); }
+  static AMP_INLINE B to_bytes(U x) { return __builtin_convertvector(x, B); }
+  static AMP_INLINE u32 largest(U x) { return vmaxvq_u32(uint32x4_t(x)); }
 #endif
 };
 #endif

@@ -14,10 +14,29 @@ namespace {
 
 using Kernel = AMP_KERNEL;
 using KernelRow = Row<Kernel::kColumns>;
-using Wide = PlainLanes<8>;  // 16 bytes of a half tensor, and twice 16 of an fp32 one
 constexpr int kThreads = AMP_THREADS, kWarp = 32;
+constexpr u32 kWholeWarp = 0xffffffffu;
+
+// Neighbouring threads share a block of a format. The teams of a warp stay in step.
+template <int N>
+struct GpuLanes : PlainLanes<N> {
+  static constexpr int kTeam = kBlock / N < kWarp ? kBlock / N : kWarp;
+
+  static AMP_INLINE u32 largest_in_team(u32 top) {
+    AMP_UNROLL
+    for (int distance = 1; distance < kTeam; distance *= 2) {
+      const u32 other = __shfl_xor_sync(kWholeWarp, top, distance);
+      top = other > top ? other : top;
+    }
+    return top;
+  }
+
+  static AMP_INLINE bool any_team(bool has_work) { return __any_sync(kWholeWarp, has_work); }
+};
+
+using Wide = GpuLanes<8>;  // 16 bytes of a half tensor, and twice 16 of an fp32 one
 constexpr i64 kChunk = AMP_CHUNK;
-static_assert(kThreads % kWarp == 0 && kChunk % Wide::kWidth == 0, "whole warps and lanes");
+static_assert(kThreads % kWarp == 0 && kChunk % kBlock == 0, "whole warps and blocks");
 // Left to choose (0), ptxas squeezes the six columns of a one-moment rule into 40 registers and
 // spills. Four blocks to a multiprocessor allow it 64, as many as Adam takes.
 constexpr int kBlocksAtOnce = Kernel::kColumns == 6 ? 4 : 0;
@@ -68,11 +87,20 @@ AMP_INLINE bool aligned(const KernelRow& row) {
   return bits % 16 == 0;
 }
 
+// This thread's share of the elements from `begin` to `end`.
+template <class L>
+AMP_INLINE double share(const Kernel& kernel, i64 begin, i64 end) {
+  const u32 team = has_blocks(AMP_FORMATS) ? L::kTeam : 1;
+  const u32 grain = has_blocks(AMP_FORMATS) ? kBlock : L::kWidth;
+  const u32 offset = threadIdx.x / team * grain + threadIdx.x % team * L::kWidth;
+  return kernel.span<L>(begin + offset, end, kThreads / team * grain);
+}
+
 // Thread 0 gets the total. The order is fixed, so replicas agree.
 AMP_INLINE double combine_block(const Kernel& kernel, double part) {
   __shared__ double of_warp[kThreads / kWarp];
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    part = kernel.combine(part, __shfl_down_sync(0xffffffffu, part, distance));
+    part = kernel.combine(part, __shfl_down_sync(kWholeWarp, part, distance));
   }
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = part;
   __syncthreads();
@@ -112,12 +140,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
   const Kernel kernel(work.args, row);
   const i64 begin = (blockIdx.x - work.first_block[r]) * kChunk, thread = threadIdx.x;
   const i64 end = row.size - begin < kChunk ? row.size : begin + kChunk;
-  // What follows the last whole group of lanes, or all of a misaligned row, goes one by one.
-  const i64 tail = aligned(row) ? end - (end - begin) % Wide::kWidth : begin;
-  double part = kernel.span<Wide>(begin + thread * Wide::kWidth, tail, kThreads * Wide::kWidth);
-  if (tail < end) {
-    part = kernel.combine(part, kernel.span<PlainLanes<1>>(tail + thread, end, kThreads));
-  }
+  // What follows the last whole lanes or block, or all of a misaligned row, goes one by one.
+  const i64 grain = has_blocks(AMP_FORMATS) ? kBlock : Wide::kWidth;
+  const i64 tail = aligned(row) ? end - (end - begin) % grain : begin;
+  double part = share<Wide>(kernel, begin, tail);
+  if (tail < end) part = kernel.combine(part, share<GpuLanes<1>>(kernel, tail, end));
 
   if (Kernel::kHasResult) {
     part = combine_block(kernel, part);

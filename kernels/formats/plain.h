@@ -12,6 +12,10 @@ struct Buffers {
   void* second;
 };
 
+// Some formats have a scale for each block of so many elements, in their second buffer.
+constexpr int kBlock = 64;
+AMP_INLINE i64 block_of(i64 i) { return i >> 6; }
+
 // Half the distance between two bf16 numbers, in the bits of an fp32 one.
 constexpr u32 kHalfStep = 0x8000;
 

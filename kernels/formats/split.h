@@ -5,18 +5,22 @@
 namespace amp_kit {
 namespace {
 
+// A zero, inf or NaN may have been written over the weight, and takes no remainder.
+template <class L>
+AMP_INLINE typename L::F with_remainder(const typename L::F& seen, const typename L::U& rest) {
+  const auto bits = L::bits(seen);
+  const auto whole = L::floats(bits + (rest ^ kHalfStep) - kHalfStep);
+  return L::select((bits & 0x7fffffffu) - 1u > 0x7f7ffffeu, seen, whole);
+}
+
 // A bf16 weight and an int16 remainder: the bits of the fp32 value, less those of the weight.
 struct Split {
   static constexpr bool kNeedsNoise = false;
 
   template <class L>
   static AMP_INLINE typename L::F load(const Buffers& at, i64 i) {
-    const auto seen = Bf16::load<L>(at, i);
-    const auto bits = L::bits(seen);
     const auto rest = L::as_upper(read_at<typename L::H, u16>(at.second, i)) >> 16u;
-    const auto whole = L::floats(bits + (rest ^ kHalfStep) - kHalfStep);
-    // A zero, inf or NaN may have been written over the weight, and takes no remainder.
-    return L::select((bits & 0x7fffffffu) - 1u > 0x7f7ffffeu, seen, whole);
+    return with_remainder<L>(Bf16::load<L>(at, i), rest);
   }
 
   // Ties go away from zero: to even, there would be 65,537 remainders.

@@ -71,9 +71,7 @@ struct Norm {
   AMP_INLINE double largest(i64 begin, i64 end, i64 stride) const {
     typename L::U top{};
     for (i64 i = begin; i < end; i += stride) top = larger_magnitude<L>(top, x.load<L>(i));
-    u32 best = 0;
-    for (int i = 0; i < L::kWidth; ++i) best = top[i] > best ? top[i] : best;
-    return float_of(best);
+    return float_of(L::largest(top));
   }
 
   template <class L>

@@ -16,8 +16,7 @@ AMP_INLINE double sum_of_lanes(const typename L::F& x) {
 // Compared as integers, magnitudes keep their order and NaN beats everything.
 template <class L>
 AMP_INLINE typename L::U larger_magnitude(const typename L::U& top, const typename L::F& x) {
-  const auto next = L::bits(x) & 0x7fffffffu;
-  return L::select(next > top, next, top);
+  return L::larger(top, L::bits(x) & 0x7fffffffu);
 }
 
 struct SumsParts {

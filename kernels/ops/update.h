@@ -45,31 +45,10 @@ struct Update : SumsParts {
   template <class L>
   AMP_INLINE double span(i64 begin, i64 end, i64 stride) const {
     if (skip) return 0;
-    const PlainColumn gradient(row, 0);
-    const Column weight(row, 1);
-    bool needs_noise = weight.needs_noise();
-    int count = 0;
-    AMP_UNROLL
-    for (int k = 0; k < kMoments; ++k) {
-      needs_noise |= moment(k).needs_noise();
-      count += moment(k).present();
-    }
-    const u32 seed = scramble(step);
-    for (i64 i = begin; i < end; i += stride) {
-      const auto g = gradient.load<L>(i) * factor;
-      const auto w = weight.load<L>(i);
-      typename L::F moments[kMoments];
-      AMP_UNROLL
-      for (int k = 0; k < kMoments; ++k) moments[k] = moment(k).template load<L>(i);
-      // From what replicas and a resumed run agree on. The value keeps alike tensors apart.
-      typename L::U noise{};
-      if (needs_noise) noise = scramble((L::places() + (u32(i) + seed)) ^ L::bits(w));
-      const auto next = rule.template apply<L>(w, g, moments, count);
-      AMP_UNROLL
-      for (int k = 0; k < kMoments; ++k) {
-        moment(k).template store<L>(i, moments[k], noise >> (k == 0 ? 8u : 16u));
-      }
-      weight.store<L>(i, next, noise);
+    if (row.format(3) > Column::kLastCode) {
+      by_blocks<L>(begin, end, stride);
+    } else {
+      by_elements<L>(begin, end, stride);
     }
     return 0;
   }
@@ -79,7 +58,85 @@ struct Update : SumsParts {
   }
 
  private:
-  AMP_INLINE Column moment(int k) const { return Column(row, 3 + 2 * k); }
+  template <class Stored>
+  AMP_INLINE Stored moment(int k) const {
+    return Stored(row, 3 + 2 * k);
+  }
+
+  // Each value takes other bits of the noise, or their errors would go together.
+  static constexpr AMP_INLINE u32 noise_shift(int k) { return k == 0 ? 8 : 16; }
+
+  // Stores the new weight. Gives the new moments, and returns the noise to round them with.
+  template <class L, class Stored>
+  AMP_INLINE typename L::U advance(i64 i, typename L::F (&moments)[kMoments], int count,
+                                   bool needs_noise) const {
+    const Column weight(row, 1);
+    const auto g = PlainColumn(row, 0).load<L>(i) * factor;
+    const auto w = weight.load<L>(i);
+    AMP_UNROLL
+    for (int k = 0; k < kMoments; ++k) moments[k] = moment<Stored>(k).template load<L>(i);
+    // From what replicas and a resumed run agree on. The value keeps alike tensors apart.
+    typename L::U noise{};
+    if (needs_noise) noise = scramble((L::places() + (u32(i) + scramble(step))) ^ L::bits(w));
+    weight.store<L>(i, rule.template apply<L>(w, g, moments, count), noise);
+    return noise;
+  }
+
+  AMP_INLINE int moments_in_use() const {
+    int count = 0;
+    AMP_UNROLL
+    for (int k = 0; k < kMoments; ++k) count += moment<Column>(k).present();
+    return count;
+  }
+
+  template <class L>
+  AMP_INLINE void by_elements(i64 begin, i64 end, i64 stride) const {
+    const int count = moments_in_use();
+    const bool needs_noise = Column(row, 1).needs_noise() || moment<Column>(0).needs_noise();
+    for (i64 i = begin; i < end; i += stride) {
+      typename L::F moments[kMoments];
+      const auto noise = advance<L, Column>(i, moments, count, needs_noise);
+      AMP_UNROLL
+      for (int k = 0; k < kMoments; ++k) {
+        moment<Column>(k).template store<L>(i, moments[k], noise >> noise_shift(k));
+      }
+    }
+  }
+
+  // A block's moments wait, in full precision, until its largest is known.
+  template <class L>
+  AMP_INLINE void by_blocks(i64 begin, i64 end, i64 stride) const {
+    constexpr int kGap = L::kTeam * L::kWidth, kPieces = kBlock / kGap;
+    const int count = moments_in_use();
+    for (i64 first = begin; L::any_team(first < end); first += stride) {
+      typename L::F moments[kPieces][kMoments];
+      typename L::U noise[kPieces], largest[kMoments]{};
+      AMP_UNROLL_ON_GPU
+      for (int p = 0; p < kPieces; ++p) {
+        if (first + p * kGap >= end) break;
+        noise[p] = advance<L, BlockColumn>(first + p * kGap, moments[p], count, true);
+        AMP_UNROLL
+        for (int k = 0; k < kMoments; ++k) {
+          largest[k] = larger_magnitude<L>(largest[k], moments[p][k]);
+        }
+      }
+      u32 scales[kMoments];
+      AMP_UNROLL
+      for (int k = 0; k < kMoments; ++k) {
+        scales[k] = moment<BlockColumn>(k).template rescale<L>(first, end, largest[k]);
+      }
+      AMP_UNROLL_ON_GPU
+      for (int p = 0; p < kPieces; ++p) {
+        if (first + p * kGap >= end) break;
+        typename L::U lowest{};
+        AMP_UNROLL
+        for (int k = 0; k < kMoments; ++k) {
+          moment<BlockColumn>(k).template store<L>(first + p * kGap, moments[p][k],
+                                                   noise[p] >> noise_shift(k), scales[k], lowest);
+        }
+      }
+    }
+  }
 };
 
 }  // namespace

@@ -19,7 +19,6 @@ struct Adam {
   static constexpr const char* kName = "adam";
   enum Setting { kLr, kWeightDecay, kMaximize, kBeta1, kBeta2, kEps, kDecoupled };
   enum Moment { kMean, kSquare, kLargestSquare, kMoments };
-  static constexpr int kUsualMoments = 2;
   float shrink, l2, pull, beta2, rest2, eps, step_size, debias2;
   bool from_gradient;
 

@@ -10,7 +10,6 @@ struct Sgd {
   static constexpr const char* kName = "sgd";
   enum Setting { kLr, kWeightDecay, kMaximize, kMomentum, kDampening, kNesterov };
   enum Moment { kVelocity, kMoments };
-  static constexpr int kUsualMoments = 1;
   float lr, l2, momentum, intake;
   bool nesterov;
 

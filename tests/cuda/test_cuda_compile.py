@@ -25,7 +25,7 @@ from amp_kit.rules import RULES
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
-ADAM, SGD = RULES
+ADAM, SGD, LION, _ = RULES
 WIDENING = program_for(AXPBY, FP16, None, FP32)
 PROGRAMS = [  # one of each kernel
     WIDENING,
@@ -37,7 +37,7 @@ PROGRAMS = [  # one of each kernel
     program_for(WRITE_BACK, BF16, FP32),
     program_for(Follow(formats.Mastered(BF16)), FP32),
 ]
-PROGRAMS += USUAL_PROGRAMS[-2:]  # split and stochastic
+PROGRAMS += USUAL_PROGRAMS[-4:]  # split, stochastic, int8 with split8, and Muon
 EVERYWHERE = PROGRAMS[1:3]  # one that reduces and one that updates; the rest for sm_90 alone
 if os.environ.get("AMP_KIT_TEST_ALL_PROGRAMS"):  # set by `make check-cuda`
     amsgrad = program_for(Update(ADAM, formats.Mastered(FP16), (formats.Plain(FP32),) * 3), FP16)
@@ -54,6 +54,7 @@ def accesses_for_a_group(program):
         # The weight is read only for a stand-in, and an fp32 weight has none.
         "fill": (each[0] + (each[1] if each[4] else 0), each[0] + sum(each[3:])),
         "follow": (sum(each), each[0]),
+        "muon": (sum(each) - each[1], sum(each[1:])),  # it does not read the direction
         "write_back": (sum(each), each[0]),
     }.get(program.kernel.name, (sum(each), sum(each[1:])))
 
@@ -70,8 +71,11 @@ def faults(program, architecture, directory):
     group_loads, group_stores = accesses_for_a_group(program)
     if not loads or loads % group_loads or loads * group_stores != stores * group_loads:
         found.append(f"{loads} wide loads and {stores} wide stores")
+    # Eight codes or remainders of one byte are 64 bits, and their block's scale is one byte.
+    has_bytes = any(abi.format_at(program.formats, c) in formats.BLOCK_FORMATS for c in range(10))
+    wide = r"\.128|\.64|\.U8" if has_bytes else r"\.128"
     widths = [
-        {".128" in access for access in re.findall(r"\b(?:LD|ST)G?\.E\S*", loop)}
+        {bool(re.search(wide, each)) for each in re.findall(r"\b(?:LD|ST)G?\.E\S*", loop)}
         for loop in cubin.loops(listing)
         if not any(cubin.loops(loop))
     ]

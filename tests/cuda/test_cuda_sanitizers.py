@@ -10,7 +10,7 @@ from cuda_rig import build
 from cuda_rig.on_host import KERNELS
 from cuda_rig.sanitized import SanitizedCuda, SanitizerReport
 from cuda_rig.training import ADAMW, RMSPROP, SGD, Pair
-from workout import check_average, check_ops
+from workout import check_average, check_lean_rules, check_ops
 
 from amp_kit import ops
 from amp_kit.ops import backend
@@ -31,6 +31,7 @@ def test_no_kernel_has_a_memory_error():
     with SanitizedCuda("asan") as native, using(native):
         check_ops(CPU, torch.bfloat16)
         check_average(CPU)
+        check_lean_rules(CPU)
         train(ADAMW), train(SGD), train(RMSPROP)
         assert {name for name, _ in native._loaded} == set(KERNELS)
 
@@ -44,7 +45,7 @@ def test_a_step_has_no_race():
 @pytest.mark.parametrize(
     ("sanitizer", "old", "new", "report"),
     [
-        ("asan", "(tail + thread, end, ", "(tail + thread, end + 1, ", "heap-buffer-overflow"),
+        ("asan", "(kernel, tail, end)", "(kernel, tail, end + 1)", "heap-buffer-overflow"),
         ("asan", "return bits % 16 == 0;", "return true;", "misaligned address"),
         ("tsan", "= part;\n  __syncthreads();", "= part;", "data race"),
     ],

@@ -5,6 +5,7 @@ It is short enough to run under compute-sanitizer.
 
 import math
 import sys
+from functools import partial
 
 import torch
 from cuda_rig.training import ADAMW, RMSPROP, SGD, Pair
@@ -52,6 +53,23 @@ def check_average(device):
         assert average.equal(opt.master(p) / 4)
 
 
+def check_lean_rules(device):
+    """Moments in 8 bits, aligned and not, against the same rule on fp32 moments."""
+    start = [torch.randn(3, CHUNK // 2 + 5, device=device) for _ in range(2)]
+    for rule in (torch.optim.AdamW, amp_kit.Lion, partial(torch.optim.Muon, ns_steps=1)):
+        moves = []
+        for options in ({}, {"master_weights": "split8", "state_dtype": "int8"}):
+            model = torch.nn.ParameterList(x.clone() for x in start)
+            opt = amp_kit.convert(model, rule(model.parameters(), lr=1), dtype="bf16", **options)[1]
+            for step in (1, 2):
+                for offset, (p, x) in enumerate(zip(model, start, strict=True)):
+                    memory = p.new_empty(offset + p.numel())
+                    p.grad = memory[offset:].view_as(p).copy_(x.roll(step))
+                opt.step()
+            moves.append(torch.stack(list(map(opt.master, model))) - torch.stack(start))
+        assert (moves[1] - moves[0]).norm() < 0.1 * moves[0].norm()
+
+
 def main(device):
     torch.manual_seed(0)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
@@ -61,6 +79,7 @@ def main(device):
             Pair(device, dtype, optimizer).train().check()
     check_a_changing_plan(device)
     check_average(device)
+    check_lean_rules(device)
     print(f"The ops and whole steps match torch on {device}.")
 
 

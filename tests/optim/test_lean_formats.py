@@ -19,6 +19,7 @@ FORMATS = {
     "fp32": {},
     "split": {"master_weights": "split"},
     "stochastic": {"master_weights": "stochastic"},
+    "split8": {"master_weights": "split8"},
     "8 bytes": {"master_weights": "stochastic", "state_dtype": torch.bfloat16},
     "split, bf16 state": {"master_weights": "split", "state_dtype": "bf16"},
 }
@@ -51,7 +52,8 @@ def test_split_masters_are_bit_identical_to_whole_ones(rig, rule):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("fp32", 16), ("split", 14), ("stochastic", 12), ("8 bytes", 8)]
+    ("name", "size"),
+    [("fp32", 16), ("split", 14), ("split8", 13), ("stochastic", 12), ("8 bytes", 8)],
 )
 def test_bytes_for_each_parameter(rig, backend, name, size):
     if backend == "reference":
@@ -182,6 +184,9 @@ def test_moments_in_bf16_serve_fp32_weights_and_existing_state(device):
         (FORMATS["stochastic"], torch.optim.SGD, torch.float16, "needs bf16"),
         (FORMATS["split"], ForeignSGD, torch.bfloat16, "not ForeignSGD"),
         (FORMATS["stochastic"], torch.optim.RMSprop, torch.bfloat16, "not RMSprop"),
+        (FORMATS["split8"], torch.optim.SGD, torch.float16, "needs bf16"),
+        ({"state_dtype": "int8"}, ForeignSGD, torch.bfloat16, "int8 needs.*Lion or Muon, not"),
+        ({"state_dtype": "int4"}, torch.optim.Adam, torch.bfloat16, '"bf16" or "int8"'),
         ({"state_dtype": "bf16"}, torch.optim.NAdam, torch.bfloat16, "state_dtype.*not NAdam"),
         ({"state_dtype": torch.float16}, torch.optim.Adam, torch.float16, "range of fp32"),
         ({"master_weights": "splt"}, torch.optim.Adam, torch.bfloat16, "Did you mean 'split'"),

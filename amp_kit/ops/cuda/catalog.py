@@ -23,9 +23,10 @@ def program_for(kernel: abi.Kernel, *dtypes: torch.dtype | None) -> Program:
 
 
 def update_program(
-    rule: Rule, dtype: torch.dtype, masters: str = "fp32", state_dtype: torch.dtype = _FP32
+    rule: Rule, dtype: torch.dtype, masters: str | bool = "fp32", state_dtype: torch.dtype = _FP32
 ) -> Program:
-    moments = (formats.for_moments(state_dtype, dtype),) * min(len(rule.moments), 2)
+    keys = rule.moments[:2]
+    moments = tuple(formats.for_moments(state_dtype, dtype, key in rule.squares) for key in keys)
     return program_for(Update(rule, formats.for_weight(masters, dtype), moments), dtype)
 
 
@@ -41,7 +42,7 @@ def _programs(dtype: torch.dtype) -> list[Program]:
         program_for(NORM, dtype),
         program_for(AXPBY, dtype, None, _FP32),
         program_for(AXPBY, dtype, dtype, dtype),
-        *(update_program(rule, dtype) for rule in RULES),
+        *(update_program(rule, dtype) for rule in RULES if rule.is_elementwise),
         *own_step,
         program_for(Follow(formats.for_weight("fp32", dtype)), _FP32),
     ]
@@ -52,4 +53,6 @@ USUAL_PROGRAMS = (
     *(program for dtype in abi.PLAIN_CODES for program in _programs(dtype)),
     update_program(RULES[0], torch.bfloat16, "split"),
     update_program(RULES[0], torch.bfloat16, "stochastic", torch.bfloat16),
+    update_program(RULES[0], torch.bfloat16, "split8", torch.int8),
+    *(update_program(rule, torch.bfloat16, False) for rule in RULES if not rule.is_elementwise),
 )

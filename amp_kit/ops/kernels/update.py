@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from amp_kit import _torch
-from amp_kit.formats import CODES, Format, Plain
-from amp_kit.formats.base import bits
+from amp_kit.formats import CODES, BlockFormat, Format, Plain
+from amp_kit.formats.base import bits, dense_strides
 from amp_kit.ops import abi, reference
 from amp_kit.ops.kernels.judge import FACTOR, SKIP, example_verdict
 from amp_kit.rules import Rule
@@ -67,11 +67,18 @@ class Update(abi.Kernel):
         noise = list(map(rounding_noise, weights, steps)) if self.needs_noise else []
 
         new_weights, new_moments = self.rule.apply(settings, weights, grads, [*moments], steps)
+        means: list[Tensor] = []
         for k, values in enumerate((new_weights, *new_moments)):
+            if isinstance(formats[k], BlockFormat):  # blocks follow the order of the codes
+                values = list(map(_in_order_of, buffers[k][0], values))
             # Each value takes other bits of the noise, or their errors would go together.
             own: list[Any] = [each >> 8 * min(k, 2) for each in noise] or [None] * len(values)
-            encoded = zip(*map(formats[k].encode, values, own), strict=True)
-            for targets, contents in zip(buffers[k], encoded, strict=True):
+            firsts, seconds = map(list, zip(*map(formats[k].encode, values, own), strict=True))
+            if k == 1:
+                means = firsts
+            elif k > 1:
+                firsts = list(map(formats[k].under, firsts, means))
+            for targets, contents in zip(buffers[k], (firsts, seconds), strict=True):
                 if targets[0] is not None:
                     pairs = zip(targets, contents, strict=True)
                     reference.store(targets, [torch.where(skip, old, new) for old, new in pairs])
@@ -83,11 +90,16 @@ class Update(abi.Kernel):
             yield UpdateArgs(example_verdict(device, skip), [self.rule.example])
 
 
+def _in_order_of(codes: Tensor, values: Tensor) -> Tensor:
+    if values.stride() == codes.stride():
+        return values
+    return torch.empty_like(codes, dtype=values.dtype).copy_(values)
+
+
 def rounding_noise(weight: Tensor, step: Tensor) -> Tensor:
     """32 bits for each element, from its place in memory, its value and the step count."""
     places = torch.arange(weight.numel(), device=weight.device).int()
-    without_gaps = torch.empty_like(weight, device="meta").stride()
-    places = places.as_strided(weight.shape, without_gaps)
+    places = places.as_strided(weight.shape, dense_strides(weight))
     return _scrambled((places + _scrambled(step.int())) ^ bits(weight))
 
 

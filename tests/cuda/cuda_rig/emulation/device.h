@@ -40,14 +40,33 @@ inline unsigned atomicInc(unsigned* address, unsigned last) {
   return old;
 }
 
-inline double __shfl_down_sync(unsigned, double value, unsigned distance) {
+// What each thread of the warp has offered.
+template <class T>
+const T* exchange(T value) {
   using namespace emulation;
-  // Two sets in turn, so that the next shuffle cannot overwrite what a slower lane has yet to read.
-  static double offered[2][kThreads];
+  // Two sets in turn, so that the next exchange cannot overwrite what a slower lane has yet to
+  // read.
+  static T offered[2][kThreads];
   static bool turns[kThreads];
   const unsigned thread = thread_index();
-  double* set = offered[turns[thread] ^= 1];
+  T* set = offered[turns[thread] ^= 1];
   set[thread] = value;
   wait_for_warp();
-  return thread % kWarp + distance < kWarp ? set[thread + distance] : value;
+  return set + thread / kWarp * kWarp;
+}
+
+inline double __shfl_down_sync(unsigned, double value, unsigned distance) {
+  const double* warp = exchange(value);
+  const unsigned from = emulation::thread_index() % emulation::kWarp + distance;
+  return from < emulation::kWarp ? warp[from] : value;
+}
+
+inline unsigned __shfl_xor_sync(unsigned, unsigned value, unsigned flip) {
+  return exchange(value)[emulation::thread_index() % emulation::kWarp ^ flip];
+}
+
+inline bool __any_sync(unsigned, bool value) {
+  const bool* warp = exchange(value);
+  for (unsigned lane = 0; lane < emulation::kWarp; ++lane) value |= warp[lane];
+  return value;
 }

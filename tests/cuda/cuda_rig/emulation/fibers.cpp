@@ -15,7 +15,13 @@ struct Fiber {
   alignas(16) char stack[64 * 1024];
 };
 
+struct Barrier {
+  unsigned arrived, openings;
+};
+
 Fiber fibers[kThreads];
+Barrier of_warp[kThreads / kWarp], of_block;
+bool progress;
 jmp_buf scheduler;
 unsigned current;
 void (*block_body)();
@@ -25,10 +31,17 @@ void yield() {
   if (!_setjmp(fibers[current].place)) _longjmp(scheduler, 1);
 }
 
+void wait_at(Barrier& barrier, unsigned threads) {
+  const unsigned before = barrier.openings;
+  progress = true;
+  if (++barrier.arrived == threads) barrier = {0, before + 1};
+  while (barrier.openings == before) yield();
+}
+
 void fiber_main() {
   for (;; yield()) {
     block_body();
-    fibers[current].ended = true;
+    fibers[current].ended = progress = true;
   }
 }
 
@@ -50,16 +63,18 @@ void run_block(void (*body)()) {
   block_body = body;
   for (Fiber& fiber : fibers) fiber.ended = false;
   for (unsigned ended = 0; ended < kThreads;) {
-    if (ended != 0) abort();  // some wait for threads that have ended
+    progress = false;
     for (current = 0; current < kThreads; ++current) {
+      if (fibers[current].ended) continue;
       resume(fibers[current]);
       ended += fibers[current].ended;
     }
+    if (!progress) abort();  // some wait for threads that will never come
   }
 }
 
 unsigned thread_index() { return current; }
-void wait_for_warp() { yield(); }
-void wait_for_block() { yield(); }
+void wait_for_warp() { wait_at(of_warp[current / kWarp], kWarp); }
+void wait_for_block() { wait_at(of_block, kThreads); }
 
 }  // namespace emulation
