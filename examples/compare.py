@@ -32,6 +32,11 @@ ROWS: dict[str, torch.dtype | dict[str, object]] = {
     "split": {"dtype": "bf16", "master_weights": "split"},
     "stochastic": {"dtype": "bf16", "master_weights": "stochastic"},
     "8 bytes": {"dtype": "bf16", "master_weights": "stochastic", "state_dtype": "bf16"},
+    "split8": {"dtype": "bf16", "master_weights": "split8"},
+    **{
+        f"int8 {masters}": {"dtype": "bf16", "master_weights": masters, "state_dtype": "int8"}
+        for masters in ("fp32", "split", "split8", "stochastic")
+    },
 }
 
 

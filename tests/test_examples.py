@@ -8,6 +8,7 @@ import torch
 import amp_kit
 
 ACCURATE = [f"{m} {d}" for m in ("naive", "torch", "O1", "O2") for d in ("bf16", "fp16")]
+LEAN = ["split8", "int8 fp32", "int8 split", "int8 split8", "int8 stochastic"]
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def assert_matches_fp32(losses, rows):
 def test_every_mode_trains_digits_as_fp32_does(example):
     losses = example("digits.py", "--steps=200")
     assert losses["fp32"] < 0.4  # guessing gives 2.3
-    assert_matches_fp32(losses, ["O0", *ACCURATE, "split", "stochastic", "8 bytes"])
+    assert_matches_fp32(losses, ["O0", *ACCURATE, "split", "stochastic", "8 bytes", *LEAN])
     # The task must be one where masters matter, or the check above says little.
     assert losses["plain bf16"] > 1.02 * losses["fp32"]
     assert max(losses["O3 bf16"], losses["O3 fp16"]) < 0.5
