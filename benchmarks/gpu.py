@@ -1,12 +1,13 @@
-"""Races clip and AdamW in bf16 against torch's clip and fused AdamW, and against a plain copy.
+"""Races clip and AdamW in bf16 against torch's, the 8-bit peers', and a plain copy.
 
 On a GPU, wall times come from CUDA events.
 """
 
 import argparse
 import gc
-import math
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -14,13 +15,34 @@ import torch
 from harness import parse, wall_and_host_times
 from page import machine
 from steppers import ENTRANTS, Stepper
+from trials import Task, elements, random_tensors
 
 from amp_kit.bench.memory import measure_peak
-from amp_kit.bench.timing import milliseconds
+from amp_kit.bench.timing import Timing, milliseconds
 
-OURS, TORCH, COPY = "amp_kit", "torch fused", "copy"
-NEEDED_BYTES = 40  # a parameter, with both contenders and their starting weights in memory
+COPY = "copy"
 LONGEST_COPY = 2**28  # elements: far more than any cache holds
+
+
+class Heat(NamedTuple):
+    """Entrants that take turns. At 1.5B parameters, 80 GB hold one heat at a time."""
+
+    ours: tuple[str, ...]
+    rivals: tuple[str, ...]
+    speed: float | None = None  # the target against the fastest rival, if not the case's
+
+
+HEATS = (
+    Heat(("amp_kit",), ("torch fused",)),
+    Heat(("amp_kit split",), ("torch fused",)),
+    Heat(
+        ("amp_kit int8 split", "amp_kit int8 split8", "amp_kit int8 stochastic"),
+        ("FlashOptim", "FlashOptim, no masters", "bitsandbytes", "torchao"),
+        1.5,
+    ),
+)
+EVERYONE = list(dict.fromkeys(name for heat in HEATS for name in heat.ours + heat.rivals))
+USUAL = [name for name in EVERYONE if name != "torchao"]  # it compiles for every shape
 
 
 class Case(NamedTuple):
@@ -52,60 +74,112 @@ def warmed_up(name: str, weights: list[torch.Tensor]) -> Stepper:
     return stepper
 
 
-def measure(case: Case, device: torch.device, rounds: int) -> None:
-    weights = [torch.randn(shape, device=device) * 0.02 for shape in case.shapes]
-    size = sum(weight.numel() for weight in weights)
-    steppers, peaks = {}, {}
-    for name in (OURS, TORCH):
-        steppers[name], peaks[name] = measure_peak(partial(warmed_up, name, weights), device)
-    ours, start = steppers[OURS], steppers[OURS].precise(steppers[OURS].params[-1])
-    del weights
-    source = torch.randn(min(size, LONGEST_COPY), device=device)
-    tasks: dict[str, Callable[[], object]] = {name: each.step for name, each in steppers.items()}
-    tasks[COPY] = partial(torch.empty_like(source).copy_, source)
-    wall, host = wall_and_host_times(tasks, device, rounds, calls=10)
-    if ours.precise(ours.params[-1]).equal(start):
-        raise SystemExit("The timed steps were skipped, so their times mean nothing.")
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
-    print(f"{size:,} parameters in {len(case.shapes)} tensors, median of {rounds} rounds")
-    print(f"{'':14}{'wall ms':>9}{'min-max':>14}{'host ms':>9}{'peak MB':>9}")
+
+def _line_up(names: list[str], case: Case, device: torch.device) -> tuple[dict, dict, bool]:
+    """The steppers that run, their peaks, and whether amp_kit failed."""
+    weights = random_tensors(case.shapes, 0.02, device)
+    steppers, peaks, failed = {}, {}, False
+    for name in names:
+        try:
+            steppers[name], peaks[name] = measure_peak(partial(warmed_up, name, weights), device)
+        except torch.OutOfMemoryError:
+            print(f"{name} did not run: it does not fit in the GPU's free memory.")
+        except Exception as error:
+            print(f"{name} did not run: {error!r:.300}")
+            if name.startswith("amp_kit"):
+                traceback.print_exc()
+                failed = True
+    return steppers, peaks, failed
+
+
+def _judge(name: str, value: float, against: str, target: float | None) -> None:
+    judged = (
+        f" The target of {target}x is {'met' if value >= target else 'MISSED'}." if target else ""
+    )
+    print(f"{name} runs at {value:.2f}x the speed of {against}.{judged}")
+
+
+def _compare(
+    heat: Heat, case: Case, wall: dict[str, Timing], bandwidth: float, judged: bool
+) -> None:
+    rivals = [name for name in heat.rivals if name in wall]
+    fastest = min(rivals, key=lambda name: wall[name].median, default=None)
+    of_copy = case.share_of_copy if judged and not heat.speed else None
+    of_rival = (heat.speed or case.speed) if judged else None
+    for name in filter(wall.__contains__, heat.ours):
+        seconds = wall[name].median
+        share = ENTRANTS[name].moved * elements(case.shapes) / seconds / bandwidth
+        _judge(name, share, f"a copy, which moves {bandwidth / 1e9:.0f} GB/s", of_copy)
+        if fastest:
+            _judge(name, wall[fastest].median / seconds, fastest, of_rival)
+
+
+def measure(heat: Heat, names: list[str], case: Case, device: torch.device, rounds: int) -> bool:
+    """Returns whether amp_kit failed."""
+    steppers, peaks, failed = _line_up(names, case, device)
+    if not steppers:
+        return failed
+    size = elements(case.shapes)
+    starts = {name: each.precise(each.params[-1]).clone() for name, each in steppers.items()}
+    source = torch.randn(min(size, LONGEST_COPY), device=device)
+    tasks: dict[str, Task] = {name: each.step for name, each in steppers.items()}
+    tasks[COPY] = partial(torch.empty_like(source).copy_, source)
+    # Several calls in a turn hide the wait for the first launch. Long steps need fewer.
+    wall, host = wall_and_host_times(tasks, device, rounds, calls=10 if size < 1e9 else 4)
+    for name, each in steppers.items():
+        if each.precise(each.params[-1]).equal(starts[name]):
+            raise SystemExit(
+                f"The timed steps of {name} were skipped, so their times mean nothing."
+            )
+
+    print(f"{'':24}{'wall ms':>9}{'min-max':>14}{'host ms':>9}{'peak MB':>9}{'a parameter':>13}")
     for name, peak in peaks.items():
         times = f"{milliseconds(wall[name].median):>9}{wall[name].spread:>14}"
-        print(f"{name:14}{times}{milliseconds(host[name].median):>9}{peak / 1e6:9.0f}")
-    bandwidth = 2 * source.nbytes / wall[COPY].median
-    share = ENTRANTS[OURS].moved * size / wall[OURS].median / bandwidth
-    gain = wall[TORCH].median / wall[OURS].median
-    for text, value, target in (
-        (f"the speed of a copy, which moves {bandwidth / 1e9:.0f} GB/s", share, case.share_of_copy),
-        ("the speed of torch's", gain, case.speed),
-    ):
-        judged = ""
-        if target and device.type == "cuda":
-            judged = f" The target of {target}x is {'met' if value >= target else 'MISSED'}."
-        print(f"The step runs at {value:.2f}x {text}.{judged}")
+        times += f"{milliseconds(host[name].median):>9}"
+        print(f"{name:24}{times}{peak / 1e6:9.0f}{peak / size:11.2f} B")
+    _compare(heat, case, wall, 2 * source.nbytes / wall[COPY].median, device.type == "cuda")
+    return failed
 
 
-def report(device: torch.device, cases: dict[str, Case], rounds: int) -> None:
-    print(machine(device))
-    for name, case in cases.items():
-        print(f"\n{name}")
-        if device.type == "cuda":
-            gc.collect()
-            torch.cuda.empty_cache()
-            needed = NEEDED_BYTES * sum(map(math.prod, case.shapes))
-            if needed > torch.cuda.mem_get_info(device)[0]:
-                print(f"Not run: it needs {needed / 1e9:.0f} GB of free memory.")
-                continue
-        measure(case, device, rounds)
+def report(
+    device: torch.device, cases: dict[str, Case], rounds: int, entrants: Collection[str] = USUAL
+) -> None:
+    print(f"{machine(device)}, median of {rounds} rounds")
+    failed = False
+    for title, case in cases.items():
+        print(f"\n{title}: {elements(case.shapes):,} parameters in {len(case.shapes)} tensors")
+        for heat in HEATS:
+            if any(name in entrants for name in heat.ours):
+                print()
+                names = [name for name in heat.ours + heat.rivals if name in entrants]
+                try:
+                    failed |= measure(heat, names, case, device, rounds)
+                except torch.OutOfMemoryError:
+                    print("Not run: these entrants do not fit in the GPU's memory together.")
+                sys.stdout.flush()
+                _free_memory()
+    if failed:
+        raise SystemExit("amp_kit failed: see above.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument(
+        "--entrants", nargs="+", choices=EVERYONE, default=USUAL, help="default: all but torchao"
+    )
     parser.add_argument("--tiny", action="store_true", help="only to try this script")
     args = parse(parser)
-    report(args.device, TINY if args.tiny else CASES, args.rounds)
+    if not any(name.startswith("amp_kit") for name in args.entrants):
+        parser.error("--entrants must name one of amp_kit's")
+    cases = TINY if args.tiny else {name: CASES[name] for name in args.cases}
+    report(args.device, cases, args.rounds, args.entrants)
 
 
 if __name__ == "__main__":

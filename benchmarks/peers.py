@@ -7,12 +7,20 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / "build" / "peers"
 # Installed without their dependencies, of which the optimizers need only these few.
-PEERS = ["colossalai==0.5.0", "deepspeed==0.20.3", "torch-optimi==0.3.3"]
+PEERS = [
+    "bitsandbytes==0.50.2",
+    "colossalai==0.5.0",
+    "deepspeed==0.20.3",
+    "flashoptim==0.1.4",
+    "torch-optimi==0.3.3",
+    "torchao==0.18.0",
+]
 NEEDED = ["hjson", "msgpack", "py-cpuinfo", "pydantic", "einops", "psutil", "ninja", "wheel"]
 
 
@@ -50,6 +58,13 @@ def main() -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--only", nargs="+", choices=races.RACES, default=list(races.RACES))
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        default=[],
+        choices=("torch.compile", "torchao", "bitsandbytes", "FlashOptim"),
+        help="leave these out: the first two compile for minutes",
+    )
     parser.add_argument("--no-install", action="store_true", help="race the peers that are here")
     parser.add_argument("--no-write", action="store_true", help="only print the tables")
     args = harness.parse(parser)
@@ -57,7 +72,11 @@ def main() -> None:
     if not args.no_install and Path(sys.prefix).resolve() != HOME.resolve():
         enter_own_environment(str(device))
     for name in args.only:
-        result = races.RACES[name](device, args.rounds)
+        race = races.RACES[name]
+        if field := races.FIELDS.get(name):
+            kept = {who: x for who, x in field.items() if not who.startswith(tuple(args.without))}
+            race = partial(race, entrants=kept)
+        result = race(device, args.rounds)
         print(page.markdown(result, device), flush=True)
         if not args.no_write:
             page.write(ROOT / "docs" / "performance.md", name, result, device)

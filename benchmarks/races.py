@@ -2,65 +2,42 @@
 
 import gc
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from itertools import repeat
 
 import torch
 from forward import forward
 from host import host
+from memory import TRAINERS, memory
+from muon import muon
 from page import Result
-from steppers import ENTRANTS, Entrant, Stepper, ours, torch_default, torch_fused
+from steppers import ENTRANTS, Entrant, ours, torch_default, torch_fused
 from torch import Tensor
+from trials import (
+    CHECKED_NORMS,
+    Shapes,
+    Task,
+    absence,
+    elements,
+    problem,
+    race,
+    random_tensors,
+    started,
+    update_error,
+)
 
 import amp_kit
 from amp_kit import ops
 from amp_kit.bench.memory import measure_peak
 from amp_kit.bench.models import gpt
-from amp_kit.bench.timing import Timing, interleave, milliseconds
+from amp_kit.bench.timing import Timing, milliseconds
 
-Shapes = list[tuple[int, ...]]
-Task = Callable[[], object]
 SMALL: Shapes = [(256,)] * 2000
-# Adam hides a constant factor. Unequal norms, one under the limit, show a wrong clip.
-CHECKED_NORMS = (0.5, 8.0, 2.0)
 
 
 def gpt_shapes() -> Shapes:
     with torch.device("meta"):
         return [tuple(p.shape) for p in gpt()[0].parameters()]
-
-
-def _random(shapes: Shapes, std: float, device: torch.device) -> list[Tensor]:
-    """In bf16, so that every contender starts from the same values."""
-    return [torch.randn(shape, device=device).mul_(std).bfloat16() for shape in shapes]
-
-
-def _count(shapes: Shapes) -> int:
-    return sum(torch.Size(shape).numel() for shape in shapes)
-
-
-def _problem(shapes: Shapes, device: torch.device, norms: tuple[float, ...] = (2.0,)) -> tuple:
-    torch.manual_seed(0)
-    gradients = [_random(shapes, norm / _count(shapes) ** 0.5, device) for norm in norms]
-    return _random(shapes, 0.02, device), gradients
-
-
-def _started(build: Callable, weights: list[Tensor], gradients: list[list[Tensor]]) -> Stepper:
-    stepper = build(weights)
-    for p in stepper.params:
-        p.grad = torch.empty_like(p)
-    for grads in gradients:
-        for p, grad in zip(stepper.params, grads, strict=True):
-            p.grad.copy_(grad)
-        stepper.step()
-    return stepper
-
-
-def _race(tasks: Mapping[str, Task], rounds: int, device: torch.device) -> dict[str, Timing]:
-    interleave(tasks, [1], device)
-    # On a GPU, one call is too short to hide the wait for the device.
-    return interleave(tasks, repeat(10 if device.type == "cuda" else 1, rounds), device)
 
 
 def _with_bandwidth(
@@ -70,16 +47,8 @@ def _with_bandwidth(
     a, b, c = (torch.ones(size, device=device) for _ in range(3))
     probes = {"neg": (a.neg_, 2), "add": (partial(a.add_, b), 3)}
     probes["addcmul"] = partial(a.addcmul_, b, c), 4
-    timings = _race({**tasks, **{name: task for name, (task, _) in probes.items()}}, rounds, device)
+    timings = race({**tasks, **{name: task for name, (task, _) in probes.items()}}, rounds, device)
     return timings, max(n * a.nbytes / timings[name].median for name, (_, n) in probes.items())
-
-
-def _error(stepper: Stepper, start: list[Tensor], exact: list[Tensor]) -> float:
-    wrong = moved = 0.0
-    for p, before, after in zip(stepper.params, start, exact, strict=True):
-        wrong += (stepper.precise(p) - after).square().sum().item()
-        moved += (after - before).square().sum().item()
-    return (wrong / moved) ** 0.5
 
 
 def step(
@@ -89,23 +58,20 @@ def step(
     entrants: Mapping[str, Entrant] = ENTRANTS,
 ) -> Result:
     shapes = shapes or gpt_shapes()
-    size = _count(shapes)
-    weights, gradients = _problem(shapes, device, CHECKED_NORMS)
+    size = elements(shapes)
+    weights, gradients = problem(shapes, device, CHECKED_NORMS)
     in_float64 = partial(torch_default, dtype=torch.float64)
-    exact = [p.detach() for p in _started(in_float64, weights, gradients).params]
+    exact = [p.detach() for p in started(in_float64, weights, gradients).params]
     tasks, peaks, errors, absent = {}, {}, {}, []
     for name, entrant in entrants.items():
         print(f"Checking {name}", file=sys.stderr)
         try:
-            start = partial(_started, entrant.build, weights, gradients)
+            start = partial(started, entrant.build, weights, gradients)
             stepper, peaks[name] = measure_peak(start, device)
-        except (ImportError, RuntimeError) as error:
-            if entrant.moved:
-                raise
-            print(f"{name} cannot run here: {error}", file=sys.stderr)
-            absent.append(f" {name} did not run ({type(error).__name__}).")
+        except Exception as error:
+            absent.append(absence(name, error))
             continue
-        tasks[name], errors[name] = stepper.step, _error(stepper, weights, exact)
+        tasks[name], errors[name] = stepper.step, update_error(stepper, weights, exact)
         if not errors[name] <= entrant.tolerance:
             raise SystemExit(f"{name} computes another update: its error is {errors[name]:.2g}.")
     del weights, gradients, exact, start
@@ -154,15 +120,15 @@ def operations(device: torch.device, rounds: int, shapes: Shapes | None = None) 
     tasks, cases = {}, {}
     for dtype in (torch.float32, torch.float16):
         for kind, these in (("large", shapes), ("small", SMALL)):
-            xs = [x.to(dtype) for x in _random(these, 1.0, device)]
+            xs = [x.to(dtype) for x in random_tensors(these, 1.0, device)]
             for op, (our, their, passes) in _op_pairs(xs).items():
                 case = f"{op}, fp{8 * dtype.itemsize}"
                 # Each follows a task on other data, or the second would find its data cached.
                 tasks[f"0 {op} {kind} {case}"], tasks[f"1 {op} {kind} {case}"] = our, their
                 if kind == "large":
-                    cases[case] = op, passes * _count(these) * dtype.itemsize
+                    cases[case] = op, passes * elements(these) * dtype.itemsize
     timings, bandwidth = _with_bandwidth(
-        dict(sorted(tasks.items())), _count(shapes), rounds, device
+        dict(sorted(tasks.items())), elements(shapes), rounds, device
     )
     rows = []
     for case, (op, moved) in cases.items():
@@ -183,11 +149,11 @@ def operations(device: torch.device, rounds: int, shapes: Shapes | None = None) 
 def many(device: torch.device, rounds: int, shapes: Shapes = SMALL) -> Result:
     sizes = {f"{len(these):,}": these for these in (shapes, shapes * 10)}
     tasks = {
-        f"{name} {count}": _started(build, *_problem(these, device)).step
+        f"{name} {count}": started(build, *problem(these, device)).step
         for name, build in (("amp_kit", ours), ("torch", torch_fused))
         for count, these in sizes.items()
     }
-    timings, rows = _race(tasks, rounds, device), []
+    timings, rows = race(tasks, rounds, device), []
     for count, these in sizes.items():
         our, their = timings[f"amp_kit {count}"].median, timings[f"torch {count}"].median
         times = milliseconds(our), f"{our / len(these) * 1e6:.2f}", milliseconds(their)
@@ -198,11 +164,11 @@ def many(device: torch.device, rounds: int, shapes: Shapes = SMALL) -> Result:
 
 def large(device: torch.device, rounds: int, shapes: Shapes | None = None) -> Result:
     shapes = shapes or gpt_shapes()
-    sizes = {f"{_count(these) / 1e6:.0f}M": these for these in (shapes * 10, shapes)}
-    tasks = {name: _started(ours, *_problem(these, device)).step for name, these in sizes.items()}
+    sizes = {f"{elements(these) / 1e6:.0f}M": these for these in (shapes * 10, shapes)}
+    tasks = {name: started(ours, *problem(these, device)).step for name, these in sizes.items()}
     rows = [
-        (name, milliseconds(timing.median), f"{timing.median / _count(sizes[name]) * 1e9:.3f}")
-        for name, timing in reversed(_race(tasks, rounds, device).items())
+        (name, milliseconds(timing.median), f"{timing.median / elements(sizes[name]) * 1e9:.3f}")
+        for name, timing in reversed(race(tasks, rounds, device).items())
     ]
     return Result(("Parameters", "ms", "ns a parameter"), rows, f"{rounds} rounds.")
 
@@ -235,4 +201,8 @@ RACES = {
     "ops": operations,
     "step": step,
     "large": large,
+    "memory": memory,
+    "muon": muon,
 }
+# The races that peers take part in, and their entrants.
+FIELDS = {"step": ENTRANTS, "memory": TRAINERS}

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import eight_bit
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad_norm_
@@ -24,7 +25,7 @@ class Stepper(NamedTuple):
 class Entrant(NamedTuple):
     build: Callable[[list[Tensor]], Stepper]
     tolerance: float = 1e-3  # of the relative error in its update
-    moved: int | None = None  # the bytes a parameter that amp_kit's two passes read and write
+    moved: float | None = None  # the bytes a parameter that amp_kit's two passes read and write
 
 
 def _copies(weights: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -111,11 +112,35 @@ def colossalai(weights: list[Tensor]) -> Stepper:
     return Stepper(params, step, lambda p: optimizer.working_to_master_map[p].detach())
 
 
+def eight_bit_peer(weights: list[Tensor], optimizer: Callable) -> Stepper:
+    params = _copies(weights, torch.bfloat16)
+    return Stepper(params, _clipped(params, optimizer(params, **ADAMW)))
+
+
+def flashoptim(weights: list[Tensor]) -> Stepper:
+    from flashoptim import reconstruct_fp32_param
+
+    params = _copies(weights, torch.bfloat16)
+    optimizer = eight_bit.flashoptim(params, **ADAMW)
+    return Stepper(
+        params,
+        _clipped(params, optimizer),
+        lambda p: reconstruct_fp32_param(p.detach(), optimizer.state[p]["error_bits"]),
+    )
+
+
 def ours(weights: list[Tensor], optimizer: Callable = _adamw, **options: Any) -> Stepper:
     model = nn.ParameterList(_copies(weights, torch.float32))
     inner = optimizer(model.parameters())
-    _, converted, _ = amp_kit.convert(model, inner, dtype="bf16", max_grad_norm=MAX_NORM, **options)
+    options = {"max_grad_norm": MAX_NORM} | options
+    _, converted, _ = amp_kit.convert(model, inner, dtype="bf16", **options)
     return Stepper(list(model), converted.step, converted.master)
+
+
+def _int8(masters: str, weight_bytes: int) -> Entrant:
+    moments = 2 * (1 + 1 / 64)  # a byte each, and a byte of scale for each block
+    build = partial(ours, master_weights=masters, state_dtype="int8")
+    return Entrant(build, 0.1, moved=4 + 2 * (weight_bytes + moments))
 
 
 _stochastic = partial(ours, master_weights="stochastic")
@@ -129,8 +154,17 @@ ENTRANTS = {
     "DeepSpeed": Entrant(deepspeed),
     "optimi Kahan": Entrant(optimi, 0.02),
     "ColossalAI": Entrant(colossalai),
+    "bitsandbytes": Entrant(partial(eight_bit_peer, optimizer=eight_bit.bitsandbytes), 0.1),
+    "torchao": Entrant(partial(eight_bit_peer, optimizer=eight_bit.torchao), 0.1),
+    "FlashOptim": Entrant(flashoptim, 0.1),
+    "FlashOptim, no masters": Entrant(
+        partial(eight_bit_peer, optimizer=eight_bit.flashoptim_without_masters), 0.1
+    ),
     "amp_kit": Entrant(ours, moved=30),
     "amp_kit split": Entrant(partial(ours, master_weights="split"), moved=28),
     "amp_kit stochastic": Entrant(_stochastic, 0.1, moved=24),
     "amp_kit 8 bytes": Entrant(partial(_stochastic, state_dtype=torch.bfloat16), 0.1, moved=16),
+    "amp_kit int8 split": _int8("split", 4),
+    "amp_kit int8 split8": _int8("split8", 3),
+    "amp_kit int8 stochastic": _int8("stochastic", 2),
 }

@@ -29,11 +29,30 @@ def test_each_master_format_takes_the_bytes_it_promises(races):
     assert peaks["amp_kit 8 bytes"] == pytest.approx(8, abs=0.05)
 
 
+def test_the_memory_race_sees_which_gradients_are_alive(races):
+    def sgd_in_backward(model):
+        def update(p):
+            p.detach().sub_(p.grad, alpha=0.01)
+            p.grad = None
+
+        for p in model.parameters():
+            p.register_post_accumulate_grad_hook(update)
+        return lambda: model().backward()
+
+    names = "fp32, fused AdamW", "amp_kit int8 split8"
+    trainers = {name: races.TRAINERS[name] for name in names} | {"releasing": sgd_in_backward}
+    result = races.memory(CPU, 1, (256, 16), trainers)
+    fp32, kept, released = ([float(cell) for cell in row[1:4]] for row in result.rows)
+    assert fp32 == pytest.approx([16, 4, 12], abs=0.2)
+    assert released == pytest.approx([4.25, 0.25, 4], abs=0.05)
+    assert kept == pytest.approx([7, 2, 5], abs=0.2)
+
+
 def test_a_contender_that_does_not_clip_is_caught_at_the_widest_tolerance(races):
     def unclipped(weights):
         params = [weight.float().requires_grad_() for weight in weights]
-        settings = importlib.import_module("steppers").ADAMW
-        return races.Stepper(params, torch.optim.AdamW(params, **settings).step)
+        steppers = importlib.import_module("steppers")
+        return steppers.Stepper(params, torch.optim.AdamW(params, **steppers.ADAMW).step)
 
     widest = max(entrant.tolerance for entrant in races.ENTRANTS.values())
     with pytest.raises(SystemExit, match="cheat computes another update"):
@@ -59,6 +78,7 @@ def test_the_other_races_fill_their_tables(races):
         (races.many(CPU, 1, [(4,)] * 3), 2),
         (races.large(CPU, 1, [(500, 500)]), 2),
         (races.forward(CPU, 1, layers=1), 9),
+        (races.muon(CPU, 1, [(16, 1)]), 6),
         (races.growth(CPU, 1, steps=10), 3),
     ):
         assert [len(row) for row in result.rows] == [len(result.header)] * rows
