@@ -128,16 +128,16 @@ struct PlainLanes : WorksAlone {
   static AMP_INLINE H upper(const U& x) { AMP_EACH_LANE(u16, x[i] >> 16); }
   static AMP_INLINE F from_fp16(const H& x) { AMP_EACH_LANE(float, decode_fp16(x[i])); }
   static AMP_INLINE H to_fp16(const F& x) { AMP_EACH_LANE(u16, encode_fp16(x[i])); }
-  static AMP_INLINE U from_bytes(const B& x) { AMP_EACH_LANE(u32, x[i]); }
-  static AMP_INLINE B to_bytes(const U& x) { AMP_EACH_LANE(u8, x[i]); }  // of values below 256
+  static AMP_INLINE U as_top(const B& x) { AMP_EACH_LANE(u32, u32(x[i]) << 24); }
+  static AMP_INLINE B top(const U& x) { AMP_EACH_LANE(u8, x[i] >> 24); }
   static AMP_INLINE F root(const F& x) { AMP_EACH_LANE(float, sqrtf(x[i])); }
   static AMP_INLINE U larger(const U& a, const U& b) { return select(a > b, a, b); }
   static AMP_INLINE U smaller(const U& a, const U& b) { return select(a > b, b, a); }
 
   static AMP_INLINE u32 largest(const U& x) {
-    u32 top = 0;
-    for (int i = 0; i < N; ++i) top = x[i] > top ? x[i] : top;
-    return top;
+    u32 best = 0;
+    for (int i = 0; i < N; ++i) best = x[i] > best ? x[i] : best;
+    return best;
   }
 
   template <class T>
@@ -164,8 +164,16 @@ AMP_INLINE void write_128(uint4* address, const uint4& x) {
                : "l"(__cvta_generic_to_global(address)), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w)
                : "memory");
 }
+
+AMP_INLINE void write_64(i64* address, i64 x) {
+  asm volatile("st.global.u64 [%0], %1;"
+               :
+               : "l"(__cvta_generic_to_global(address)), "l"(x)
+               : "memory");
+}
 #elif defined(AMP_KIT_ALIGNED_ACCESS)
 AMP_INLINE void write_128(uint4* address, const uint4& x) { *address = x; }
+AMP_INLINE void write_64(i64* address, i64 x) { *address = x; }
 #endif
 
 // On a GPU the address must be aligned like V. Going by uint4 makes each access 128 bits wide.
@@ -176,7 +184,10 @@ AMP_INLINE V read(const void* address) {
   __builtin_assume(__isGlobal(address));  // it cannot tell, for an address from a table
 #endif
 #ifdef AMP_KIT_ALIGNED_ACCESS
-  if constexpr (sizeof(V) % 16 != 0) {
+  if constexpr (sizeof(V) == 8) {
+    const i64 piece = *static_cast<const i64*>(address);
+    memcpy(&value, &piece, sizeof value);
+  } else if constexpr (sizeof(V) % 16 != 0) {
     value = *static_cast<const V*>(address);
   } else {
     uint4 pieces[sizeof(V) / 16];
@@ -192,7 +203,11 @@ AMP_INLINE V read(const void* address) {
 template <class V>
 AMP_INLINE void write(void* address, const V& value) {
 #ifdef AMP_KIT_ALIGNED_ACCESS
-  if constexpr (sizeof(V) % 16 != 0) {
+  if constexpr (sizeof(V) == 8) {
+    i64 piece;
+    memcpy(&piece, &value, sizeof value);
+    write_64(static_cast<i64*>(address), piece);
+  } else if constexpr (sizeof(V) % 16 != 0) {
     *static_cast<V*>(address) = value;
   } else {
     uint4 pieces[sizeof(V) / 16];

@@ -42,14 +42,14 @@ class Int8(BlockFormat):
         return torch.where(codes < 0, -size, size) if self.dtype.is_signed else size
 
     def encode(self, values: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """It rounds up with a chance that makes it unbiased, by the low 16 bits of the noise."""
+        """It rounds up with a chance that makes it unbiased, by the low 24 bits of the noise."""
         size, octaves = bits(values) & 0x7FFFFFFF, (self._magnitude >> 4) - 1
         # The largest must fit when it is rounded up. The mask undoes the overflow of a NaN.
         exponents = (largest_of_blocks(size) + (1 << _DROPPED) - 1) >> 23 & 0x1FF
         scales = (exponents - octaves).clamp_(min=_LOWEST_SCALE).to(torch.uint8)
         scale = scale_of_elements(scales, size).int() << 23
         lifted = torch.where(size < scale, bits(_floats(size) + _floats(scale)), size + _OCTAVE)
-        nudge = 1 << _DROPPED - 1 if noise is None else ((noise & 0xFFFF) << 3) + 4
+        nudge = 1 << _DROPPED - 1 if noise is None else (noise & 0xFFFFFF) >> 24 - _DROPPED
         codes = (lifted - scale + nudge) >> _DROPPED
         if self.dtype.is_signed:
             codes |= bits(values) >> 24 & 0x80

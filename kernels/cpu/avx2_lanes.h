@@ -69,14 +69,14 @@ struct CpuLanes : WorksAlone {
     const __m256i both = _mm256_set_m128i(_mm256_cvtps_ph(x.high, 0), _mm256_cvtps_ph(x.low, 0));
     return H(_mm256_permute4x64_epi64(both, kSwapMiddle));
   }
-  static AMP_INLINE U from_bytes(B x) {
+  static AMP_INLINE U as_top(B x) {
     const __m256i twice = _mm256_broadcastsi128_si256(__m128i(x));
-    const U picks = places() + 0x80808000u;  // a byte with its top bit set picks zero
+    const U picks = (places() << 24u) + 0x808080u;  // a byte with its top bit set picks zero
     return {Words(_mm256_shuffle_epi8(twice, __m256i(picks.low))),
             Words(_mm256_shuffle_epi8(twice, __m256i(picks.high)))};
   }
-  static AMP_INLINE B to_bytes(const U& x) {
-    const __m256i all = _mm256_packus_epi32(__m256i(x.low), __m256i(x.high));
+  static AMP_INLINE B top(const U& x) {
+    const __m256i all = _mm256_packus_epi32(__m256i(x.low >> 24), __m256i(x.high >> 24));
     return B(_mm_packus_epi16(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
   }
   static AMP_INLINE F root(const F& x) { return {_mm256_sqrt_ps(x.low), _mm256_sqrt_ps(x.high)}; }
@@ -88,9 +88,9 @@ struct CpuLanes : WorksAlone {
   }
   static AMP_INLINE u32 largest(const U& x) {
     const __m256i eight = _mm256_max_epu32(__m256i(x.low), __m256i(x.high));
-    __m128i top = _mm_max_epu32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
-    top = _mm_max_epu32(top, _mm_shuffle_epi32(top, 0x4e));
-    return u32(_mm_cvtsi128_si32(_mm_max_epu32(top, _mm_shuffle_epi32(top, 0xb1))));
+    __m128i best = _mm_max_epu32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256(eight, 1));
+    best = _mm_max_epu32(best, _mm_shuffle_epi32(best, 0x4e));
+    return u32(_mm_cvtsi128_si32(_mm_max_epu32(best, _mm_shuffle_epi32(best, 0xb1))));
   }
 
   template <class Mask, class V>

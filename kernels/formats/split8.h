@@ -12,7 +12,7 @@ struct Split8 {
 
   template <class L>
   static AMP_INLINE typename L::F load(const Buffers& at, i64 i) {
-    const auto rest = L::from_bytes(read_at<typename L::B, u8>(at.second, i)) << 8u;
+    const auto rest = L::as_top(read_at<typename L::B, u8>(at.second, i)) >> 16u;
     return with_remainder<L>(Bf16::load<L>(at, i), rest);
   }
 
@@ -20,7 +20,7 @@ struct Split8 {
   static AMP_INLINE void store(const Buffers& at, i64 i, const typename L::F& x,
                                const typename L::U& noise) {
     const auto bits = nudged<L>(x, (noise & 0xffu) + kHalfStep);
-    write(static_cast<u8*>(at.second) + i, L::to_bytes(((bits ^ kHalfStep) >> 8u) & 0xffu));
+    write(static_cast<u8*>(at.second) + i, L::top((bits << 16u) + (kHalfStep << 16)));
     write(static_cast<u16*>(at.first) + i, L::upper(bits));
   }
 };

@@ -131,8 +131,8 @@ struct Update : SumsParts {
         typename L::U lowest{};
         AMP_UNROLL
         for (int k = 0; k < kMoments; ++k) {
-          moment<BlockColumn>(k).template store<L>(first + p * kGap, moments[p][k],
-                                                   noise[p] >> noise_shift(k), scales[k], lowest);
+          moment<BlockColumn>(k).template store<L>(
+              first + p * kGap, moments[p][k], noise[p] >> (noise_shift(k) - 8), scales[k], lowest);
         }
       }
     }

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import re
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -59,6 +60,14 @@ def accesses_for_a_group(program):
     }.get(program.kernel.name, (sum(each), sum(each[1:])))
 
 
+def narrow_accesses(program):
+    """Eight codes or remainders are 64 bits, and a block's scale is a byte. Each goes both ways."""
+    stored = list(filter(None, (abi.format_at(program.formats, column) for column in range(10))))
+    scales = sum(each in formats.BLOCK_FORMATS for each in stored)
+    remainders = sum(each.second_dtype == torch.int8 for each in stored)
+    return +Counter({"64": 2 * (scales + remainders), "U8": 2 * scales})
+
+
 def faults(program, architecture, directory):
     path = directory / program.name
     path.write_bytes(compiler.compile_program(program, architecture))
@@ -71,15 +80,13 @@ def faults(program, architecture, directory):
     group_loads, group_stores = accesses_for_a_group(program)
     if not loads or loads % group_loads or loads * group_stores != stores * group_loads:
         found.append(f"{loads} wide loads and {stores} wide stores")
-    # Eight codes or remainders of one byte are 64 bits, and their block's scale is one byte.
-    has_bytes = any(abi.format_at(program.formats, c) in formats.BLOCK_FORMATS for c in range(10))
-    wide = r"\.128|\.64|\.U8" if has_bytes else r"\.128"
     widths = [
-        {bool(re.search(wide, each)) for each in re.findall(r"\b(?:LD|ST)G?\.E\S*", loop)}
+        Counter(each.rpartition(".")[2] for each in re.findall(r"\b(?:LD|ST)G?\.E\S*", loop))
         for loop in cubin.loops(listing)
         if not any(cubin.loops(loop))
     ]
-    if {True} not in widths or {True, False} in widths:
+    beside_wide = [each for each in widths if each.pop("128", 0)]
+    if not beside_wide or any(each != narrow_accesses(program) for each in beside_wide):
         found.append("no loop of wide accesses alone")
     return found
 
@@ -102,8 +109,8 @@ def plant(monkeypatch, old, new):
 
 def test_one_narrowed_store_of_two_is_seen(monkeypatch, tmp_path):
     narrow = b"if (reinterpret_cast<i64>(address) & 16) { volatile u32* to = &address->x; "
-    narrow += b"to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w; return; } asm volatile("
-    plant(monkeypatch, b"asm volatile(", narrow)
+    narrow += b"to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w; return; } "
+    plant(monkeypatch, store := b'asm volatile("st.global.v4', narrow + store)
     assert faults(WIDENING, 90, tmp_path) != []
 
 

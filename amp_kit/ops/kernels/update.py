@@ -69,10 +69,11 @@ class Update(abi.Kernel):
         new_weights, new_moments = self.rule.apply(settings, weights, grads, [*moments], steps)
         means: list[Tensor] = []
         for k, values in enumerate((new_weights, *new_moments)):
-            if isinstance(formats[k], BlockFormat):  # blocks follow the order of the codes
-                values = list(map(_in_order_of, buffers[k][0], values))
             # Each value takes other bits of the noise, or their errors would go together.
-            own: list[Any] = [each >> 8 * min(k, 2) for each in noise] or [None] * len(values)
+            shift = 8 * min(k, 2)
+            if isinstance(formats[k], BlockFormat):  # it takes 24 of them, and the others 16
+                shift, values = shift - 8, list(map(_in_order_of, buffers[k][0], values))
+            own: list[Any] = [each >> shift for each in noise] or [None] * len(values)
             firsts, seconds = map(list, zip(*map(formats[k].encode, values, own), strict=True))
             if k == 1:
                 means = firsts
@@ -91,6 +92,7 @@ class Update(abi.Kernel):
 
 
 def _in_order_of(codes: Tensor, values: Tensor) -> Tensor:
+    """Blocks follow the order in memory."""
     if values.stride() == codes.stride():
         return values
     return torch.empty_like(codes, dtype=values.dtype).copy_(values)

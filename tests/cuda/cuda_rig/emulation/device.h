@@ -40,6 +40,13 @@ inline unsigned atomicInc(unsigned* address, unsigned last) {
   return old;
 }
 
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  const unsigned long long bytes = static_cast<unsigned long long>(high) << 32 | low;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= unsigned(bytes >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+
 // What each thread of the warp has offered.
 template <class T>
 const T* exchange(T value) {
