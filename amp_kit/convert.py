@@ -26,13 +26,14 @@ from amp_kit.policy import (
     parse_dtype,
     parse_state_dtype,
 )
-from amp_kit.recipe import Recipe
+from amp_kit.recipe import HELD_TWICE, Recipe
 from amp_kit.step import ddp
 from amp_kit.step.conversion import Conversion, find_homes
 from amp_kit.step.kinds import check_servable
 from amp_kit.step.model_state import follow_state
 from amp_kit.step.optimizer import AMPOptimizer
 from amp_kit.step.plain_optimizers import watch_plain_optimizers
+from amp_kit.step.release_limits import check_releasable
 from amp_kit.step.rollback import prepare_rollback
 from amp_kit.step.twins import refuse_twins
 from amp_kit.step.wrapper import check_wrappable
@@ -82,6 +83,8 @@ def convert(
     groups: ParallelGroups | None = None,
     sync_buffers: bool = False,
     max_skipped_steps: int | None = 50,
+    release_grads: bool = False,
+    clip_together: bool = False,
 ) -> tuple[_Models, Any, Any]:
     """Give models and their optimizers mixed precision. docs/api.md describes each option.
 
@@ -101,6 +104,8 @@ def convert(
             master_weights=master_weights or None,
             state_dtype=state_dtype,
             sync_buffers=sync_buffers or None,
+            release_grads=release_grads or None,
+            clip_together=clip_together or None,
         )
     return apply_policy(
         policy,
@@ -116,6 +121,8 @@ def convert(
         groups=groups,
         sync_buffers=sync_buffers,
         max_skipped_steps=max_skipped_steps,
+        release_grads=release_grads,
+        clip_together=clip_together,
     )
 
 
@@ -147,6 +154,8 @@ def apply_policy(
     groups: ParallelGroups | None = None,
     sync_buffers: bool = False,
     max_skipped_steps: int | None = 50,
+    release_grads: bool = False,
+    clip_together: bool = False,
     kind: type[AMPOptimizer] = AMPOptimizer,
 ) -> tuple[Any, Any, Any]:
     """The one conversion, behind `convert` and behind other libraries' names for it."""
@@ -169,9 +178,13 @@ def apply_policy(
         sync_buffers,
         fp32_grads,
         parse_state_dtype(state_dtype),
+        release_grads=release_grads,
+        clip_together=clip_together,
     )
     known = {*homes, *_parameters(criterion)}
-    trained = _trained(optimizers, known, recipe.scales_loss)
+    trained = _trained(optimizers, known, recipe)
+    if recipe.release_grads:
+        check_releasable(as_list(model), optimizers)
     islands = find_islands(models, keep_fp32, half)
     plan = plan_casts(models, islands, policy, half)
     wrappers.check_wrappers(as_list(model), plan, ddp.BeforeForward)
@@ -196,7 +209,7 @@ def apply_policy(
         _convert_weights(as_list(model), conversion, plan, trained)
         _convert_modules(models, conversion, islands)
         criterion = None if criterion is None else convert_criterion(criterion, policy, half)
-        wrapped = [kind._around(inner, conversion) for inner in optimizers]
+        wrapped = kind._around(optimizers, conversion)
         is_list = isinstance(optimizer, (list, tuple))
         return model, wrapped if is_list else next(iter(wrapped), None), criterion
     except BaseException:
@@ -245,14 +258,16 @@ def _parameters(criterion: Any) -> Iterable[Tensor]:
     return criterion.parameters() if isinstance(criterion, nn.Module) else ()
 
 
-def _trained(optimizers: list[Any], known: set[Tensor], scaled: bool) -> set[Tensor]:
+def _trained(optimizers: list[Any], known: set[Tensor], recipe: Recipe) -> set[Tensor]:
     if len(set(map(id, optimizers))) < len(optimizers):
         raise ValueError("An optimizer is in the list twice. List each once.")
     trained: set[Tensor] = set()
     for optimizer in optimizers:
         check_wrappable(optimizer)
         params = {p for group in optimizer.param_groups for p in group["params"]}
-        if params & trained and scaled:
+        if params & trained and recipe.needs_one_optimizer_a_weight:
+            raise ValueError(HELD_TWICE)
+        if params & trained and recipe.scales_loss:
             raise ValueError(
                 "Two optimizers hold the same parameter, and each would unscale its gradient. "
                 "Give it to one of them, or train in bf16, which needs no loss scale."

@@ -21,6 +21,7 @@ from amp_kit.model.weights import flatten_rnns
 from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.shards import is_dtensor, local
 from amp_kit.step.following import Following, Pair
+from amp_kit.step.release_limits import refuse_mid_round
 from amp_kit.step.slot import full_value, slot_of
 from amp_kit.step.twins import is_plain_float, original_of
 
@@ -69,6 +70,7 @@ class EMA(Stored, kind="ema"):
         After a skipped step it does nothing, unless the decay is 0, which asks for a copy.
         """
         decay = _decay(self.decay if decay is None else decay)
+        refuse_mid_round(self._model.parameters(), "EMA.update")
         if not (is_same := self._finds_the_same()):
             fsdp.reshard(self._model.modules())
             is_same = self._finds_the_same()

@@ -14,6 +14,7 @@ from amp_kit.model.conversion import listed_models, modules_of
 from amp_kit.model.plain import is_our_hook, stripped
 from amp_kit.step.model_state import serves_hand_shards
 from amp_kit.step.plain_optimizers import watch_plain_optimizers
+from amp_kit.step.release_limits import refuse_mid_round
 from amp_kit.step.twins import Twin, can_have_twin
 
 _Models = TypeVar("_Models")
@@ -27,6 +28,7 @@ def full_precision(model: _Models) -> Iterator[_Models]:
     What is written to its weights there becomes the masters, also if the block ends in an error.
     """
     models = listed_models(model, "full_precision")
+    refuse_mid_round((p for each in models for p in each.parameters()), "full_precision")
     modules = modules_of(models)
     fsdp.reshard(modules)
     with contextlib.ExitStack() as undo:

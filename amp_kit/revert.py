@@ -10,6 +10,7 @@ from amp_kit.model.plain import strip
 from amp_kit.model.weights import Plan, flatten_rnns, plan_revert, set_values
 from amp_kit.parallel import wrappers
 from amp_kit.step import ddp
+from amp_kit.step.release_limits import refuse_mid_round
 from amp_kit.step.slot import slot_of
 from amp_kit.step.twins import refuse_twins
 
@@ -25,6 +26,7 @@ def revert(model: _Models) -> _Models:
     models = listed_models(model, "revert")
     for each in models:
         refuse_twins(each.parameters(), "revert")
+        refuse_mid_round(each.parameters(), "revert")
         if not is_converted(each):
             raise ValueError(
                 f"This {type(each).__name__} is not converted, so there is nothing to revert."

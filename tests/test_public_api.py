@@ -32,7 +32,7 @@ clip_grad_norm_fp32(parameters, max_norm, norm_type=2.0, *, groups=None)
 convert(model, optimizer=None, criterion=None, mode='naive', *, dtype=None, loss_scale=None,
     max_grad_norm=None, keep_fp32=(), cast_inputs=True, output_fp32=True, fp32_grads=False,
     master_weights=None, state_dtype=None, opt_level=None, groups=None, sync_buffers=False,
-    max_skipped_steps=50)
+    max_skipped_steps=50, release_grads=False, clip_together=False)
 convert_to_amp(model, optimizer, criterion, mode, amp_config=None)
 convert_to_apex_amp(model, optimizer, amp_config=None)
 convert_to_naive_amp(model, optimizer, amp_config=None)
@@ -98,7 +98,7 @@ unwrap()
 """
 FP16_OPTIMIZER = "grad_scaler\nmax_norm\noptimizer"
 SCALER = "inv_scale\nload_state_dict(state_dict)\nscale\nstate_dict()\nupdate(overflow)"
-STEP = "grad_norm\nloss_scale\nskipped"
+STEP = "grad_norm\ngrad_norms\nloss_scale\nskipped"
 FLAGS = {
     "bench": "--device --dtype --json --mode --model --optimizer --option --plot --seconds --steps "
     "--traceback",

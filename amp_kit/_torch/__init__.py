@@ -65,6 +65,16 @@ def versions_or_none(tensors: list[Tensor | None]) -> list[int | None]:
     return list(map(getattr, tensors, itertools.repeat("_version"), itertools.repeat(None)))
 
 
+def sharing_versions(tensors: list[Tensor]) -> set[Tensor]:
+    """Those whose version goes up with another's, as parts of one tensor do."""
+    tensors = [tensor for tensor in tensors if not tensor.is_inference()]
+    before = versions(tensors)
+    with torch.autograd._unsafe_preserve_version_counter(tuple(tensors)):
+        torch.autograd.graph.increment_version(tensors)
+        rises = list(map(operator.sub, versions(tensors), before))
+    return {tensor for tensor, rise in zip(tensors, rises, strict=True) if rise > 1}
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """What it is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
@@ -246,6 +256,11 @@ def running_node() -> Any:
 def backward_id() -> int:
     """Tells the backward pass that this thread is in from all others. -1 outside of one."""
     return int(torch._C._current_graph_task_id())
+
+
+def is_in_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(module, "in_compiled_autograd_region", False))
 
 
 def local_tensor(dtensor: Any) -> Tensor:

@@ -54,7 +54,7 @@ def on_new_autograd_function(callback: Callable[[Any], None]) -> None:
 
 def on_parameter_data(callback: Callable[[torch.Tensor, torch.Tensor | None], Any]) -> None:
     """It gets what each `parameter.data` is to return, and returns that. Or None, on assignment."""
-    data: Any = torch.Tensor.data
+    data: Any = torch.nn.Parameter.data  # with any earlier callback
 
     def read(p: torch.Tensor) -> Any:
         return callback(p, data.__get__(p))

@@ -42,7 +42,7 @@ class PlainLoop:
         def closure() -> Tensor:
             self.zero_grad()
             loss = evaluate()
-            self._clip(self.optimizers[0])
+            self._clip(self.optimizers)
             return loss
 
         if self.needs_closure:
@@ -54,8 +54,8 @@ class PlainLoop:
         return losses[0]
 
     def update(self) -> None:
+        self._clip(self.optimizers)
         for optimizer in self.optimizers:
-            self._clip(optimizer)
             optimizer.step()
 
     def zero_grad(self) -> None:
@@ -71,10 +71,15 @@ class PlainLoop:
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def _clip(self, optimizer: Optimizer) -> None:
-        """Each optimizer's gradients apart, as `convert` clips them."""
-        if (limit := self._recipe.max_grad_norm) is not None:
-            clip_grad_norm_(parameters_of(optimizer), limit, foreach=self._foreach_clip)
+    def _clip(self, optimizers: list[Optimizer]) -> None:
+        """Apart or together, as `convert` clips them."""
+        if (limit := self._recipe.max_grad_norm) is None:
+            return
+        clipped = [parameters_of(optimizer) for optimizer in optimizers]
+        if self._recipe.options.get("clip_together"):
+            clipped = [[p for params in clipped for p in params]]
+        for params in clipped:
+            clip_grad_norm_(params, limit, foreach=self._foreach_clip)
 
     def _update_with(self, closure: Closure) -> None:
         self.optimizers[0].step(closure)
@@ -93,10 +98,11 @@ class AutocastLoop(PlainLoop):
         self._note_scale()
 
     def update(self) -> None:
-        for optimizer in self.optimizers:
-            if self._recipe.max_grad_norm is not None:  # or else a fused step unscales for free
+        if self._recipe.max_grad_norm is not None:  # or else a fused step unscales for free
+            for optimizer in self.optimizers:
                 self._scaler.unscale_(optimizer)
-            self._clip(optimizer)
+        self._clip(self.optimizers)
+        for optimizer in self.optimizers:
             self._scaler.step(optimizer)
         self._scaler.update()
         self._note_scale()
@@ -141,7 +147,7 @@ class AmpKitLoop(PlainLoop):
     def _backward(self, loss: Tensor) -> None:
         self.optimizers[0].backward(loss)  # they share one scale
 
-    def _clip(self, optimizer: Optimizer) -> None:
+    def _clip(self, optimizers: list[Optimizer]) -> None:
         """It is part of the step."""
 
 

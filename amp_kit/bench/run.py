@@ -111,7 +111,8 @@ def _recipe(
 ) -> Recipe:
     try:
         half = default_dtype(device) if dtype is None else parse_dtype(dtype)
-        if (limit := options.pop("max_grad_norm", _MAX_GRAD_NORM)) is not None:
+        usual = None if options.get("release_grads") else _MAX_GRAD_NORM  # which cannot clip
+        if (limit := options.pop("max_grad_norm", usual)) is not None:
             limit = _checks.positive("max_grad_norm", limit, allow_inf=True)
     except (TypeError, ValueError) as error:
         raise SetupError(str(error)) from error

@@ -17,6 +17,7 @@ from amp_kit.parallel.marks import sharding
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.parallel.wrappers import average_
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler
+from amp_kit.step.clipping import true_norm
 from amp_kit.step.optimizer import AMPOptimizer, on_own_weights
 
 
@@ -58,7 +59,7 @@ class ColossalOptimizer(AMPOptimizer, kind="ColossalAI optimizer"):
     def clip_grad_by_value(self, clip_value: float) -> None:
         limit = _checks.positive("clip_value", clip_value, allow_inf=True)
         self.unscale_()
-        self._gradients.note_norm(self._true_norm(2.0))
+        true_norm([self._gradients], self._recipe.groups, 2.0, will_clip=True)
         if params := [p for p in self._gradients.parameters() if p.grad is not None]:
             nn.utils.clip_grad_value_(params, limit)
 
@@ -73,7 +74,7 @@ class ColossalOptimizer(AMPOptimizer, kind="ColossalAI optimizer"):
         used_up = gradients.used_up and gradients.backward_scale is None
         if order == 2 and self.last_step is not None and used_up:
             return self.last_step.grad_norm
-        return float(self._true_norm(order))
+        return float(true_norm([gradients], self._recipe.groups, order, will_clip=False))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if "optimizer" not in state_dict:

@@ -81,6 +81,10 @@ class AMPPrecision(Precision):
         }
         # Outside fit, any optimizers are left over from an earlier one.
         trains = module.trainer.state.fn == "fit" and any(o.param_groups for o in optimizers)
+        if not trains:  # a backward pass in a validation step must not step the stand-in below
+            options["release_grads"] = False
+        elif options.get("release_grads"):
+            _check_releasable(module)
         inner = optimizers if trains else [torch.optim.SGD(params)]
         # A step need not go through forward, so each child with weights is a model as well.
         children = [child for child in module.children() if list(child.parameters())]
@@ -149,6 +153,20 @@ def _converted(optimizer: Optimizer) -> AMPOptimizer:
             "scale. Return it from configure_optimizers, or call add_param_group on the first one."
         )
     return optimizer
+
+
+def _check_releasable(module: LightningModule) -> None:
+    trainer = module.trainer
+    conflicts = {
+        "gradient_clip_val": bool(trainer.gradient_clip_val),
+        "accumulate_grad_batches": trainer.accumulate_grad_batches > 1,
+        "on_before_optimizer_step or configure_gradient_clipping": _reads_gradients(module),
+    }
+    for name in filter(conflicts.__getitem__, conflicts):
+        raise ValueError(
+            f"release_grads frees each gradient during backward, so there are none for {name}. "
+            "Drop one of the two."
+        )
 
 
 def _reads_gradients(module: LightningModule) -> bool:

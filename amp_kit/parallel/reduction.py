@@ -33,6 +33,8 @@ Runs = list[tuple[int, slice]]  # a number of shards, and which values have it
 class Norm(NamedTuple):
     value: Tensor  # finite exactly if every gradient on every rank is
     flags: Sequence[Flag]  # each true if it was on any rank
+    params: list[Tensor]  # those that have a gradient here
+    each: Tensor  # the norm of this rank's part of each one
 
 
 class Reduction:
@@ -63,17 +65,23 @@ class Reduction:
 
         `scale` is what this rank's gradients carry. Another rank may have unscaled its own.
         """
-        each, runs = self._measure(lambda grads: norms(grads, order))
+        each, runs, params = self._measure(lambda grads: norms(grads, order))
         if scale is not None:
             each = each / scale.to(each.device)
+        return Norm(*self._combine(each, runs, order, flags), params, each)
+
+    def _combine(
+        self, each: Tensor, runs: Runs, order: float, flags: Sequence[Flag]
+    ) -> tuple[Tensor, Sequence[Flag]]:
         for shards, run in runs:
             if not shards:
+                each = each.clone()
                 each[run].mul_(0)  # 0 times inf is NaN, so a tied copy's overflow still counts
         if not self.has_groups:
-            return Norm(combine_norms(each, order), flags)
+            return combine_norms(each, order), flags
         if order in (1, 2):
             total, *found = self.sum([_weighted(each**order, runs), *flags])
-            return Norm(total ** (1 / order), [flag > 0 for flag in found])
+            return total ** (1 / order), [flag > 0 for flag in found]
         # gloo's MAX drops a NaN, so that travels as a flag.
         here = combine_norms(each, math.inf)
         top, has_nan, *found = self._max([here.nan_to_num(0, math.inf), here.isnan(), *flags])
@@ -81,10 +89,10 @@ class Reduction:
         if order != math.inf:  # high powers overflow even float64, unless the largest term is 1
             unit = torch.where((top > 0) & top.isfinite(), top, 1)
             top = self.sum([_weighted((each / unit) ** order, runs)])[0] ** (1 / order) * unit
-        return Norm(top, [flag > 0 for flag in found])
+        return top, [flag > 0 for flag in found]
 
     def zeros(self) -> Tensor:
-        return self.sum([_weighted(*self._measure(count_zeros))])[0].round()
+        return self.sum([_weighted(*self._measure(count_zeros)[:2])])[0].round()
 
     def anywhere(self, flag: Tensor) -> Tensor:
         if is_distributed():
@@ -92,23 +100,26 @@ class Reduction:
                 self._shards(p)  # refuses a shard whose other ranks would not be asked
         return self.sum([flag])[0] > 0
 
-    def _measure(self, measure: Callable[[list[Tensor]], Tensor]) -> tuple[Tensor, Runs]:
-        """A value for each gradient."""
+    def _measure(
+        self, measure: Callable[[list[Tensor]], Tensor]
+    ) -> tuple[Tensor, Runs, list[Tensor]]:
+        """A value for each gradient, and the parameters that those belong to."""
         by_shards: dict[int, list[Any]] = {}
         if is_distributed() or any(map(vars, self._params)):
             settle_gradients(self._params)
             for p in self._params:
                 shards = self._shards(p)  # it may refuse a mark, which all ranks must do alike
                 if p.grad is not None:
-                    by_shards.setdefault(shards, []).append(p.grad)
+                    by_shards.setdefault(shards, []).append(p)
         else:
-            by_shards[1] = [grad for p in self._params if (grad := p.grad) is not None]
-        grads = locals_of([grad for alike in by_shards.values() for grad in alike])
-        if not grads:
-            return torch.zeros(0, dtype=widest_dtype(self.device), device=self.device), []
+            by_shards[1] = [p for p in self._params if p.grad is not None]
+        params = list(itertools.chain(*by_shards.values()))
+        if not params:
+            return torch.zeros(0, dtype=widest_dtype(self.device), device=self.device), [], []
+        grads = locals_of([p.grad for p in params])
         ends = itertools.accumulate(map(len, by_shards.values()), initial=0)
         slices = itertools.starmap(slice, itertools.pairwise(ends))
-        return measure(grads), list(zip(by_shards, slices, strict=True))
+        return measure(grads), list(zip(by_shards, slices, strict=True)), params
 
     def _shards(self, p: Any) -> int:
         if is_tied_copy(p):

@@ -24,6 +24,11 @@ _DDP_OVER_DTENSORS = (
     "DistributedDataParallel cannot train DTensor weights. "
     "Use fully_shard on the data dimension, then build the optimizer, then convert."
 )
+AVERAGED_TOO_LATE = (
+    "release_grads would step weights before their gradients are averaged over the ranks, as "
+    "DistributedDataParallel does after backward. Use fully_shard, which averages during it, or "
+    "convert without release_grads."
+)
 _SHARD_FIRST = "The order is: parallelize_module and fully_shard, build the optimizer, convert."
 
 
@@ -71,7 +76,24 @@ def check_revertible(
         )
 
 
-def _recast_ddps(models: list[nn.Module], plan: Mapping[Tensor, torch.dtype]) -> list[Any]:
+def check_averaged_in_backward(models: list[nn.Module], trained: list[Tensor]) -> None:
+    has_replicas = is_distributed() and dist.get_world_size() > 1
+    if _recast_ddps(models, set(trained)) or (has_replicas and not any(map(is_dtensor, trained))):
+        raise ValueError(AVERAGED_TOO_LATE)
+
+
+def on_every_rank(params: list[Any]) -> set[Tensor]:
+    """Those whose gradients reach all ranks that share a norm, and so in the same order."""
+    if not is_distributed() or dist.get_world_size() == 1:
+        return set(params)
+    sharded = [p for p in params if is_dtensor(p)]
+    meshes = {id(p.device_mesh): p.device_mesh for p in sharded}
+    ranks = {key: set(mesh.mesh.flatten().tolist()) for key, mesh in meshes.items()}
+    everyone = set[int]().union(*ranks.values())
+    return {p for p in sharded if ranks[id(p.device_mesh)] == everyone}
+
+
+def _recast_ddps(models: list[nn.Module], plan: Collection[Tensor]) -> list[Any]:
     """Also those that were not passed: given `ddp.module`, nothing leads back to `ddp`."""
     if not plan or not is_distributed():
         return []

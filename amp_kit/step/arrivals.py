@@ -19,21 +19,40 @@ class Listener(Protocol):
         """Unless the pass was announced. Returns whether it wants to hear of the next one too."""
 
 
+class Claimant(Protocol):
+    def on_gradient(self, p: Tensor) -> None:
+        """After the listeners have heard of it, in any backward pass."""
+
+
 class Arrivals:
     """One hook serves all optimizers, so those that were dropped cost a backward pass nothing."""
 
     def __init__(self) -> None:
         self._listeners: dict[weakref.ref[Listener], None] = {}
+        self._claimant: weakref.ref[Claimant] | None = None
         self._hooks: dict[str, RemovableHandle | None] = {}
+
+    @property
+    def claimant(self) -> Claimant | None:
+        return None if self._claimant is None else self._claimant()
+
+    def claim(self, p: Tensor, claimant: Claimant | None) -> None:
+        """A new optimizer ends an earlier one's claim, which would go on stepping the weight."""
+        self._claimant = None if claimant is None else weakref.ref(claimant)
+        if claimant is not None:
+            self._hook_after(p)
 
     def listen(self, p: Tensor, listener: Listener, *, early: bool) -> None:
         """With `early`, it also hears of a gradient before that is added."""
         self._listeners[weakref.ref(listener)] = None
+        self._hook_after(p)
+        if early and "before" not in self._hooks:
+            self._hooks["before"] = add_hook(p, Tensor.register_hook, self._on_arriving)
+
+    def _hook_after(self, p: Tensor) -> None:
         if "after" not in self._hooks:
             register = Tensor.register_post_accumulate_grad_hook
             self._hooks["after"] = add_hook(p, register, self._on_accumulated)
-        if early and "before" not in self._hooks:
-            self._hooks["before"] = add_hook(p, Tensor.register_hook, self._on_arriving)
 
     def stop(self) -> None:
         while self._hooks:
@@ -52,6 +71,8 @@ class Arrivals:
                 continue
             if listener is None or not listener.on_accumulated(p):
                 self._listeners.pop(reference, None)
+        if self._claimant is not None and (claimant := self._claimant()) is not None:
+            claimant.on_gradient(p)
 
 
 def add_hook(

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from amp_kit import _torch
 from amp_kit._stored import Stored
-from amp_kit.parallel.wrappers import weights_to_be_synced
+from amp_kit.parallel.wrappers import AVERAGED_TOO_LATE, weights_to_be_synced
 from amp_kit.step.slot import slot_of
 from amp_kit.step.sums import Sum
 
@@ -23,8 +23,11 @@ def watch_for_wrapping() -> None:
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     # A DDP that is built after convert gives all ranks rank 0's weights. The masters must go along.
     ddp: Any = parent
-    for p in weights_to_be_synced(parent, name, child):
-        if (slot := slot_of(p)) is not None and slot.has_master:
+    slots = list(filter(None, map(slot_of, weights_to_be_synced(parent, name, child))))
+    if any(slot.arrivals.claimant and slot.conversion.recipe.release_grads for slot in slots):
+        raise ValueError(AVERAGED_TOO_LATE)
+    for slot in slots:
+        if slot.has_master:
             # In fp32, since how a master is stored may differ between ranks after a load.
             master = slot.value().contiguous()
             dist.broadcast(master, group=ddp.process_group, group_src=0)

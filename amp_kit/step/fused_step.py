@@ -31,25 +31,37 @@ class FusedStepper(Stepper):
         super().__init__(optimizer, gradients, judge)
         self._rule = rule
         self._tables: dict[Batch, tuple[Table, list[int]]] = {}  # with the groups in each
+        self._loose: dict[tuple[Kind, int, torch.device], list[Slot]] = {}  # of this step
+        self._settings: list[Any] = []  # likewise, for each group
 
     def step(self, closure: Closure | None) -> tuple[Any, Tensor]:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._gradients.collect()
+        reading = self._ready()
+        verdict = self._judge.decide(self._judge.examine(reading), final=True)
+        self._apply(reading, verdict)
+        return loss, verdict
+
+    def _ready(self) -> Reading:
+        """Does all that may be refused, before the verdict counts the step."""
         reading = self._read()
-        loose = self._loose_rows(reading)
+        self._loose = self._loose_rows(reading)
         if any(each.odd for each in reading.located):
             reading = reading._replace(located=list(map(_regularized, reading.located)))
-        settings = [self._rule.settings(group) for group in self._optimizer.param_groups]
-        verdict = self._judge.decide(self._judge.examine(reading), final=True)
-        for (kind, group, device), slots in loose.items():
+        self._settings = [self._rule.settings(group) for group in self._optimizer.param_groups]
+        return reading
+
+    def _apply(self, reading: Reading, verdict: Tensor) -> None:
+        """All that a step does after its verdict."""
+        settings = self._settings
+        for (kind, group, device), slots in self._loose.items():
             params = [slot.param for slot in slots]
             columns = self._columns(kind, slots)
             dispatch.run(kind.kernel, columns, _args(verdict, [settings[group]], device))
             note_writes(params)
         for each in reading.located:
             self._update(each, verdict, settings)
-        return loss, verdict
 
     def _update(self, located: Located, verdict: Tensor, settings: list[Any]) -> None:
         batch, kernel = located.batch, located.batch.kind.kernel

@@ -13,9 +13,11 @@ from amp_kit.formats import HALF_DTYPES
 from amp_kit.parallel.groups import is_distributed, is_pipelined
 from amp_kit.parallel.shards import largest_here, scale_into, settle_gradients, writable_gradients
 from amp_kit.recipe import Recipe
+from amp_kit.step.arrivals import Claimant
 from amp_kit.step.conversion import Conversion
 from amp_kit.step.loss_scale import LossScale
 from amp_kit.step.misuse import MisuseGuard
+from amp_kit.step.skips import NamedNorms
 from amp_kit.step.slot import Slot
 
 
@@ -43,17 +45,23 @@ class Gradients:
         self._slots: list[Slot] = []  # of the weights in the groups
         self._met: dict[int, Slot] = {}  # of all that were ever there
         self._unheard: list[Slot] = []  # those whose gradients it would not hear of
+        self.claimant: Claimant | None = None  # is told of each gradient that arrives
+        self.owner_name = ""  # tells a weight's number from another optimizer's
+        self._names: dict[int, str] = {}
+        self.epoch = 0  # goes up with each step, zero_grad and announced backward pass
         self._enter(Phase.TRUE)  # any that exist come from before the conversion
         self.mark_spent()
         loss_scale.members.add(self)
 
     def _enter(self, phase: Phase, carried: Tensor | None = None) -> None:
         self.phase = phase
+        self.epoch += 1
         self._carried = carried  # None: they are true, or there are none
         self._first_spent: weakref.ref[Tensor] | None = None
         self.backward_scale: Tensor | None = None  # what they were computed with, if known
         self.overflowed: Tensor | None = None  # as found before any clipping could hide it
         self.norm_before_clipping: Tensor | None = None
+        self.named_before_clipping: NamedNorms | None = None
         self.guard.forget_versions()
 
     @property
@@ -71,6 +79,18 @@ class Gradients:
 
     def slots(self) -> list[list[Slot]]:
         return [list(map(self.slot, group["params"])) for group in self._optimizer.param_groups]
+
+    def names(self, params: list[Tensor]) -> list[str]:
+        """One that has no name of its own in the model goes by its number in `state_dict`."""
+        if not self._names.keys() >= set(map(id, params)):
+            named: dict[str, int] = {}
+            for number, slot in enumerate(itertools.chain(*self.slots())):
+                name = slot.home.name if slot.home else None
+                if name is None or name in named:
+                    name = f"number {number}{self.owner_name}"
+                named[name] = id(slot.param)
+            self._names = {key: name for name, key in named.items()}
+        return list(map(self._names.__getitem__, map(id, params)))
 
     def present(self) -> list[Tensor]:
         return [grad for p in self.parameters() if (grad := p.grad) is not None]
@@ -177,6 +197,10 @@ class Gradients:
             self.norm_before_clipping = norm
         self.listen()
 
+    def note_named_norms(self, named: NamedNorms) -> None:
+        if self.named_before_clipping is None:
+            self.named_before_clipping = named
+
     def _note_overflow(self, overflow: Tensor) -> None:
         self.overflowed = overflow if self.overflowed is None else self.overflowed | overflow
         self.listen()  # the next backward pass, even a plain one, must put things back
@@ -228,8 +252,11 @@ class Gradients:
     def adopt_parameters(self) -> list[list[Slot]]:
         """After the groups have changed."""
         groups, known = self.slots(), set(self._slots)
-        self._slots = list(itertools.chain(*groups))
-        self._stop_hearing(slot for slot in self._slots if slot not in known)
+        self._slots, self._names = list(itertools.chain(*groups)), {}
+        new = [slot for slot in self._slots if slot not in known]
+        for slot in new:
+            slot.arrivals.claim(slot.param, self.claimant)
+        self._stop_hearing(new)
         if self._keeps_sums:
             for slot in self._slots:
                 slot.sum.start()

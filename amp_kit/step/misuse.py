@@ -59,12 +59,15 @@ class MisuseGuard:
             )
         self.forget_strays()
 
+    def another_holds(self, params: list[Tensor]) -> bool:
+        members = self._gradients.loss_scale.members
+        others = (member for member in members if id(member) != id(self._gradients))
+        return any(not set(params).isdisjoint(other.parameters()) for other in others)
+
     def check_new_group(self, params: list[Tensor]) -> None:
         if not self._is_scaled:
             return
-        members = self._gradients.loss_scale.members
-        others = (member for member in members if id(member) != id(self._gradients))
-        if any(not set(params).isdisjoint(other.parameters()) for other in others):
+        if self.another_holds(params):
             raise ValueError(
                 "Another optimizer with this loss scale holds one of these parameters, and "
                 "each would unscale its gradient. Give it to one of them, or train in bf16."

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, cast
@@ -15,16 +14,15 @@ from amp_kit import _checks, _torch
 from amp_kit._stored import Stored
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import lost_writes
-from amp_kit.ops.kernels.judge import NORM, SCALE, SKIP, clip_coefficient
 from amp_kit.parallel.groups import ParallelGroups
 from amp_kit.parallel.hand_shards import HandShards
-from amp_kit.parallel.reduction import Reduction
 from amp_kit.parallel.wrappers import average_, check_optimizer
 from amp_kit.policy import LossScaleOption, Policy
-from amp_kit.recipe import Recipe
+from amp_kit.recipe import HELD_TWICE, Recipe
 from amp_kit.rules import rule_for
-from amp_kit.step import copies
+from amp_kit.step import clipping, copies, release_limits
 from amp_kit.step.checkpoint import Checkpointer
+from amp_kit.step.cohort import Cohort, JointJudge, turn
 from amp_kit.step.contents import cast_state
 from amp_kit.step.conversion import Conversion
 from amp_kit.step.fused_step import FusedStepper
@@ -33,6 +31,7 @@ from amp_kit.step.header import mark_groups
 from amp_kit.step.judge import Judge
 from amp_kit.step.loss_scale import LossScale
 from amp_kit.step.own_step import OwnStepper
+from amp_kit.step.release import ReleasingStepper
 from amp_kit.step.skips import StepReport, explain_skips
 from amp_kit.step.slot import slot_of
 from amp_kit.step.stepper import Stepper
@@ -49,7 +48,8 @@ from amp_kit.step.wrapper import OptimizerWrapper, check_wrappable
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _ASSIGNABLE = ("max_grad_norm", "max_skipped_steps")
-_FIXED = ("fp32_grads", "master_weights", "state_dtype", "sync_buffers")
+_FIXED = {"fp32_grads", "master_weights", "state_dtype", "sync_buffers"}
+_FIXED |= {"release_grads", "clip_together"}
 
 
 def on_own_weights(method: _F) -> _F:
@@ -64,9 +64,12 @@ def on_own_weights(method: _F) -> _F:
             refuse_twins(
                 self._gradients.parameters(), f"The optimizer's {method.__name__.strip('_')}"
             )
-        if self._stepper.exchange.shown is None:
+        is_shown = self._stepper.exchange.shown is not None
+        if not is_shown and self._cohort is None:
             return method(self, *args, **kwargs)
-        return self._stepper.set_aside(functools.partial(method, self, *args, **kwargs))
+        work = functools.partial(method, self, *args, **kwargs)
+        with turn(self._cohort, ours=True):
+            return self._stepper.set_aside(work) if is_shown else work()
 
     return cast(_F, call)
 
@@ -108,10 +111,12 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         self._start(optimizer, conversion or Conversion(recipe), recipe, HandShards(groups))
 
     @classmethod
-    def _around(cls, inner: torch.optim.Optimizer, conversion: Conversion) -> Self:
-        optimizer = cls.__new__(cls)
-        optimizer._start(inner, conversion, conversion.recipe, conversion.shards)
-        return optimizer
+    def _around(cls, inners: list[torch.optim.Optimizer], conversion: Conversion) -> list[Self]:
+        recipe, optimizers = conversion.recipe, [cls.__new__(cls) for _ in inners]
+        cohort = Cohort() if recipe.clip_together and len(inners) > 1 else None
+        for place, (optimizer, inner) in enumerate(zip(optimizers, inners, strict=True)):
+            optimizer._start(inner, conversion, recipe, conversion.shards, cohort, place)
+        return optimizers
 
     def _start(
         self,
@@ -119,17 +124,28 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         conversion: Conversion,
         recipe: Recipe,
         shards: HandShards,
+        cohort: Cohort | None = None,
+        place: int = 0,
     ) -> None:
         self._wrap(inner)
         self._conversion, self._shards = conversion, shards
         self._scale = LossScale.of(recipe.scaler)
         self._gradients = gradients = Gradients(inner, conversion, recipe, self._scale)
-        self._judge = judge = Judge(recipe, gradients, self._scale)
+        self._cohort, self._place = cohort, place
+        self._judge = judge = (
+            Judge(recipe, gradients, self._scale)
+            if cohort is None
+            else JointJudge(recipe, gradients, self._scale, cohort)
+        )
         self._stepper: Stepper
         if (rule := rule_for(inner)) is None:
             self._stepper = OwnStepper(inner, gradients, judge)
+        elif recipe.release_grads:
+            self._stepper = ReleasingStepper(inner, gradients, judge, rule)
         else:
             self._stepper = FusedStepper(inner, gradients, judge, rule)
+        if cohort is not None:
+            cohort.join(place, self, gradients, self._stepper)
         self._checkpointer = Checkpointer(
             inner, gradients, shards, self._stepper.exchange, self._scale, judge.skips
         )
@@ -139,6 +155,15 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
     @property
     def _recipe(self) -> Recipe:
         return self._judge.recipe
+
+    @property
+    def _peers(self) -> list["AMPOptimizer"]:
+        """Those that clip together, this one included."""
+        return [self] if self._cohort is None else self._cohort.optimizers
+
+    def _refuse_mid_round(self, action: str) -> None:
+        if self._stepper in release_limits.open_rounds:
+            raise release_limits.mid_round(action)
 
     def _adopt_groups(self, groups: list[dict[str, Any]]) -> None:
         slots = [self._gradients.slot(p) for group in groups for p in group["params"]]
@@ -155,11 +180,15 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
 
     @on_own_weights
     def _add_group(self, param_group: dict[str, Any]) -> None:
-        known = len(self.param_groups)
+        self._refuse_mid_round("add_param_group")
+        known, guard = len(self.param_groups), self._gradients.guard
         type(self._inner).add_param_group(self._inner, param_group)
         added = self.param_groups[known:]
+        params = [p for group in added for p in group["params"]]
         try:
-            self._gradients.guard.check_new_group([p for group in added for p in group["params"]])
+            if self._recipe.needs_one_optimizer_a_weight and guard.another_holds(params):
+                raise ValueError(HELD_TWICE)
+            guard.check_new_group(params)
         except ValueError:
             del self.param_groups[known:]
             raise
@@ -167,6 +196,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
 
     def __getstate__(self) -> dict[str, Any]:
         refuse_twins(self._gradients.parameters(), "Copying or pickling the optimizer")
+        self._refuse_mid_round("Copying or pickling the optimizer")
         exchange = self._stepper.exchange
         return {
             "inner": self._inner,
@@ -176,6 +206,9 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
             **copies.weights_state(self._gradients.parameters(), exchange, self._conversion),
             "skipped": self._judge.skips.in_a_row,
             "pending": self._scale.pending(self._gradients),
+            # The peers come along, or a copy of one would clip alone.
+            "cohort": (self._cohort, self._place) if self._cohort else (),
+            "peers": self._peers if self._cohort else [],
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -184,15 +217,17 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         conversion, recipe = state["conversion"], state["recipe"]
         conversion.guards = state["guards"]
         copies.restore_weights(state, conversion)
-        self._start(state["inner"], conversion, recipe, HandShards(recipe.groups))
+        shards = HandShards(recipe.groups)
+        self._start(state["inner"], conversion, recipe, shards, *state.get("cohort", ()))
         self._judge.skips.set(state["skipped"])
         self._scale.set_pending(self._gradients, state["pending"])
 
     def _set_own(self, name: str, value: Any) -> None:
         if name in _FIXED:
             raise AttributeError(f"{name} cannot be changed later. Pass it to amp_kit.convert.")
-        if name in _ASSIGNABLE:
-            self._judge.recipe = replace(self._recipe, **{name: value})
+        for peer in self._peers if name in _ASSIGNABLE else ():
+            peer._judge.recipe = replace(peer._recipe, **{name: value})
+            vars(peer)[name] = value
         super()._set_own(name, value)
 
     @property
@@ -207,19 +242,30 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
     @on_own_weights
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """`loss.backward(**kwargs)`, with the loss scale."""
-        scaled = self.scale_loss(loss)
-        with self._scale.scaled_backward():
-            scaled.backward(**kwargs)
+        self._run_backward(self.scale_loss(loss).backward, **kwargs)
 
     @on_own_weights
     def backward_by_grad(self, tensor: Tensor, grad: Tensor | None, **kwargs: Any) -> None:
         """A pipeline stage's backward pass. `grad` comes from the next stage, already scaled."""
         if grad is None:
             return self.backward(tensor, **kwargs)
-        with self._scale.scaled_backward():
-            return torch.autograd.backward(tensor, grad, **kwargs)
+        return self._run_backward(torch.autograd.backward, tensor, grad, **kwargs)
+
+    def _run_backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        if self._stepper in release_limits.open_rounds:
+            raise RuntimeError(release_limits.SECOND_BACKWARD)
+        try:
+            with self._scale.scaled_backward():
+                backward(*args, **kwargs)
+        except RuntimeError as error:
+            release_limits.explain_stale_read(error)
+            raise
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._recipe.release_grads:
+            self._refuse_mid_round("zero_grad")
+            if not set_to_none:
+                raise ValueError(release_limits.ZEROS_KEPT)
         if not (twins := self._twins()):
             return self._zero_grad(set_to_none)
         self._inner.zero_grad(set_to_none)
@@ -238,32 +284,23 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
     @torch.no_grad()
     def unscale_(self) -> None:
         """Make each `p.grad` the true gradient, in fp32 if it was scaled. Safe to repeat."""
-        self._gradients.unscale()
+        for gradients in self._whole_gradients("unscale_"):
+            gradients.unscale()
 
     @on_own_weights
     @torch.no_grad()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip the true gradients, and return their norm. `max_grad_norm` does it at less cost."""
         max_norm = _checks.positive("max_norm", max_norm, allow_inf=True)
-        order = _checks.norm_order(norm_type)
-        norm = self._true_norm(order)
-        self._gradients.note_norm(norm if order == 2 else self._true_norm(2.0))
-        carried, factor = (
-            self._gradients.carried_scale(norm.device),
-            clip_coefficient(norm, max_norm),
-        )
-        self._gradients.make_true(factor if carried is None else factor / carried)
-        return norm.float()
+        order, members = _checks.norm_order(norm_type), self._whole_gradients("clip_grad_norm_")
+        if self._cohort is not None:
+            self._cohort.refuse_late_clip(self._gradients)
+        return clipping.clip(members, self._recipe.groups, max_norm, order)
 
-    def _true_norm(self, order: float) -> Tensor:
-        """Over all ranks."""
-        gradients = self._gradients
-        gradients.collect()
-        reduction = Reduction(gradients.parameters(), self._recipe.groups)
-        carried = gradients.carried_scale(reduction.device)
-        norm, passes = reduction.norm(order, gradients.guard.passes_seen, carried)
-        gradients.guard.check_passes(*passes)
-        return norm
+    def _whole_gradients(self, method: str) -> list[Gradients]:
+        if self._recipe.release_grads:
+            raise RuntimeError(release_limits.NO_WHOLE_GRADIENT.format(method))
+        return [peer._gradients for peer in self._peers]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights, unless a gradient holds inf or NaN. Returns the closure's loss."""
@@ -275,6 +312,8 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
     def _step(self, closure: Callable[[], Any] | None) -> Any:
         self._gradients.check_not_reverted()
         self._tell_schedulers()
+        if closure is not None and self._cohort is not None:
+            closure = turn(self._cohort, ours=False)(closure)
         with lost_writes.own_writes(self._judge.skips, is_step=True):
             loss, verdict = self._stepper.step(closure)
         self._conversion.displaced.clear()
@@ -283,21 +322,14 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         return loss
 
     def _conclude(self, verdict: Tensor) -> None:
-        gradients, recipe = self._gradients, self._recipe
-        norm = gradients.norm_before_clipping
-        report = StepReport(verdict[SKIP], verdict[NORM] if norm is None else norm, verdict[SCALE])
-        vars(self)["last_step"] = report
-        gradients.mark_spent()
+        report, limit = self._judge.report(verdict), self._recipe.max_skipped_steps
+        for peer in self._peers:
+            vars(peer)["last_step"] = report
+        self._gradients.mark_spent()
         self._repair_statistics()
         in_a_row = self._judge.skips.note(verdict)
-        if recipe.max_skipped_steps is not None and in_a_row >= recipe.max_skipped_steps:
-            grads = {
-                slot.home.name if slot.home else f"number {index}": slot.param.grad
-                for index, slot in enumerate(itertools.chain(*gradients.slots()))
-                if slot.param.grad is not None
-            }
-            count = self._judge.skips.in_a_row
-            raise explain_skips(count, grads, self._scale.last_loss, report.loss_scale)
+        if limit is not None and in_a_row >= limit:
+            raise explain_skips(self._judge.skips.in_a_row, report, self._scale.last_loss)
 
     def _repair_statistics(self) -> None:
         guards, recipe = self._conversion.guards, self._recipe
@@ -309,7 +341,10 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
 
     def _call_own(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         refuse_twins(self._gradients.parameters(), f"The optimizer's {method.__name__}")
-        with lost_writes.own_writes(self._judge.skips, is_step=False):
+        with (
+            lost_writes.own_writes(self._judge.skips, is_step=False),
+            turn(self._cohort, ours=True),
+        ):
             return self._stepper.call_own_method(method, args, kwargs)
 
     def master(self, p: Tensor) -> Tensor:
@@ -336,6 +371,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         return state
 
     def state_dict(self) -> dict[str, Any]:
+        self._refuse_mid_round("state_dict")
         # A signal handler may call this in the middle of a step, which must then go on.
         if not self._stepper.exchange.is_running:
             self._stepper.exchange.hide()
@@ -347,6 +383,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
     @on_own_weights
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._refuse_mid_round("load_state_dict")
         self._checkpointer.load(
             _torch.call_hooks(self, "load_state_dict_pre", copy.copy(state_dict))
         )

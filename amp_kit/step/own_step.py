@@ -147,9 +147,9 @@ class OwnStepper(Stepper):
         reading = self._read()
         # A rank that has none must still join the others.
         if are_new or reading.plan.reduction.has_groups:
-            evidence = self._judge.examine(reading, ignore_gradients=not are_new)
+            evidence = self._judge.examine_own(reading, ignore_gradients=not are_new)
             if self._judge.decide(evidence, final=False)[SKIP]:
-                return evidence
+                return self._judge.widen_to_all(evidence, reading)
         if are_new:
             gradients.unscale()
         return None
@@ -162,6 +162,8 @@ class OwnStepper(Stepper):
             except BaseException:
                 if is_step and self._lending.is_lent:
                     self._lending.allow_retry(None if verdict is None else verdict[NORM])
+                    if verdict is not None:
+                        self._judge.note_failed_step()
                 self._lending.end()
                 raise
             self._lending.end(after_step=is_step)

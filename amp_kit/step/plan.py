@@ -42,6 +42,13 @@ class Reading(NamedTuple):
             if member.slot.param.grad is not None:
                 yield place, member
 
+    def absent(self) -> list[tuple[int, list[int]]]:
+        """The members that have no gradient: rows, each list with the place that it starts at."""
+        plan = self.plan
+        loose = [row for row, member in enumerate(plan.loose) if member.slot.param.grad is None]
+        tabled = [(each.batch.places.start, each.missing) for each in self.located]
+        return [*tabled, (plan.tabled, loose)]
+
     def norms(self) -> Tensor:
         """The first pass: for each member, the norm of its gradient as that is stored."""
         plan, located = self
@@ -69,6 +76,7 @@ class Plan:
         slots: list[list[Slot]],
         prepare: Prepare,
         groups: ParallelGroups | None,
+        names_of: Callable[[list[Tensor]], list[str]],
     ) -> None:
         self._optimizer = optimizer
         self._listed = [[slot.param for slot in group] for group in slots]
@@ -99,6 +107,7 @@ class Plan:
         self._state_keys = list(optimizer.state) if uses_state else None
         members = [*(member for batch in self.batches for member in batch.members), *self.loose]
         self.size = len(members)
+        self.names = names_of([member.slot.param for member in members])
         first = members[0].slot.param if members else next(iter(self._params), None)
         self.device = torch.device("cpu") if first is None else local(first).device
         self._dtype = widest_dtype(self.device)
@@ -107,7 +116,8 @@ class Plan:
         if set(counted) - {1}:
             on_host = torch.tensor(counted, dtype=torch.float32, device="cpu")
             self.shares = on_host.to(self.device, non_blocking=True)
-        self.judge_table = self._judge_table()
+        self.judge_table = self._judge_table(max(self.size, 1), self.shares)
+        self.total_table = self._judge_table(1, None)  # for a norm that is added up already
         self.tables: list[Table] = []  # a stepper's own, which must last as long as the plan
 
     def _add_batch(self, kind: Kind, device: torch.device, members: list[Member]) -> None:
@@ -121,9 +131,7 @@ class Plan:
             self.batches.append(Batch(kind, taken, rows.copy(), state, self.tabled))
             self.tabled += len(taken)
 
-    def _judge_table(self) -> Table:
-        """Among several ranks, the judge gets the one norm that they have agreed on."""
-        size, shares = (1, None) if self.reduction.has_groups else (max(self.size, 1), self.shares)
+    def _judge_table(self, size: int, shares: Tensor | None) -> Table:
         row = [size, 0, 0, 0, 0, abi.address_or_number(shares)]
         return Table(JUDGE, self.device, np.array([row], np.int64))
 
@@ -132,6 +140,10 @@ class Plan:
         vector = make(length, dtype=self._dtype, device=self.device)
         validate.check_args([vector])
         return vector
+
+    def on_device(self, vector: Tensor) -> Tensor:
+        """Another plan's, as this one's kernels take it."""
+        return vector.to(self.device, self._dtype)
 
     def _idle_are_trainable(self) -> Iterator[bool]:
         return map(_requires_grad, self._idle_params)

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from amp_kit._stored import Stored
 from amp_kit.ops.kernels.judge import NEXT_SCALE, SCALE, SKIPS_IN_A_ROW, SKIPS_IN_ALL
 from amp_kit.ops.reference import widest_dtype
-from amp_kit.parallel.shards import largest_here, local
+from amp_kit.parallel.shards import local
 
 _NAMES_SHOWN = 8
 _log = logging.getLogger("amp_kit")
@@ -20,14 +21,36 @@ class NonFiniteError(RuntimeError):
     """The gradients keep holding inf or NaN, so training makes no progress."""
 
 
+class NamedNorms(NamedTuple):
+    """What a pass over some gradients found. It holds no weight, so a report keeps none alive."""
+
+    names: list[str]
+    norms: Tensor
+    carried: Tensor | None = None  # what the norms must be divided by
+    # Places whose weights had no gradient: each list counts from the place beside it.
+    absent: Sequence[tuple[int, list[int]]] = ()
+
+    def read(self) -> dict[str, float]:
+        scale = 1.0 if self.carried is None else float(self.carried)
+        absent = {start + row for start, rows in self.absent for row in rows}
+        pairs = enumerate(zip(self.names, self.norms.tolist(), strict=False))  # 1 for no names
+        return {name: norm / scale for place, (name, norm) in pairs if place not in absent}
+
+
 class StepReport(Stored, kind="step report"):
     """Each value is read from the device only when it is asked for."""
 
-    def __init__(self, skipped: Tensor, grad_norm: Tensor, loss_scale: Tensor) -> None:
+    def __init__(
+        self, skipped: Tensor, grad_norm: Tensor, loss_scale: Tensor, named: Sequence[NamedNorms]
+    ) -> None:
         self._skipped, self._grad_norm, self._loss_scale = skipped, grad_norm, loss_scale
+        self._named = named
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
+        return {**vars(self), "_named": list(map(tuple, self._named))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _named=[NamedNorms(*each) for each in state.get("_named", ())])
 
     @property
     def skipped(self) -> bool:
@@ -37,6 +60,11 @@ class StepReport(Stored, kind="step report"):
     def grad_norm(self) -> float:
         """The 2-norm of the true gradients, before clipping."""
         return float(self._grad_norm)
+
+    @property
+    def grad_norms(self) -> dict[str, float]:
+        """Likewise for each weight that had a gradient, by name. Of a shard, this rank's part."""
+        return {name: norm for each in self._named for name, norm in each.read().items()}
 
     @property
     def loss_scale(self) -> float:
@@ -116,11 +144,8 @@ class SkipCounter:
             _log.info("The loss scale went from %g to %g.", before, scale)
 
 
-def explain_skips(
-    count: int, named_grads: dict[str, Tensor], loss: Tensor | None, loss_scale: float
-) -> NonFiniteError:
-    largest = largest_here(list(named_grads.values())).tolist()
-    hit = [name for name, x in zip(named_grads, largest, strict=True) if not math.isfinite(x)]
+def explain_skips(count: int, report: StepReport, loss: Tensor | None) -> NonFiniteError:
+    hit = [name for name, norm in report.grad_norms.items() if not math.isfinite(norm)]
     names = ", ".join(hit[:_NAMES_SHOWN])
     if len(hit) > _NAMES_SHOWN:
         names += f" and {len(hit) - _NAMES_SHOWN} more"
@@ -129,7 +154,8 @@ def explain_skips(
     elif local(loss).isfinite().all():
         cause = (
             f"The loss was finite, so the fault arose in the backward pass, at loss scale "
-            f"{loss_scale:g}. Let the scale fall further, or look for a root or logarithm of 0."
+            f"{report.loss_scale:g}. Let the scale fall further, or look for a root or "
+            "logarithm of 0."
         )
     else:
         cause = (

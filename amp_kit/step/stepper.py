@@ -15,9 +15,10 @@ from amp_kit.step.batch import Kind
 from amp_kit.step.exchange import Exchange
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.header import mark_groups
-from amp_kit.step.judge import Judge
+from amp_kit.step.judge import Evidence, Judge
 from amp_kit.step.plan import Plan, Reading
 from amp_kit.step.slot import Slot
+from amp_kit.step.twins import refuse_twins
 from amp_kit.step.wrapper import check_listed_once
 
 Closure = Callable[[], Any]
@@ -34,6 +35,14 @@ class Stepper(ABC):
     @abstractmethod
     def step(self, closure: Closure | None) -> tuple[Any, Tensor]:
         """Returns the closure's loss, and the final verdict."""
+
+    def measure(self) -> Evidence:
+        """For another optimizer's step, which counts these gradients too."""
+        if self.exchange.shown is not None:
+            self.set_aside(lambda: None)
+        refuse_twins(self._gradients.parameters(), "A step with clip_together")
+        self._gradients.collect()
+        return self._judge.measure(self._read())
 
     def call_own_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """One that the optimizer's class adds to torch's."""
@@ -57,8 +66,7 @@ class Stepper(ABC):
 
     def _read(self) -> Reading:
         """Finds this step's gradients. It makes all state first, so a failure changes no weight."""
-        if is_distributed():
-            settle_gradients(self._gradients.parameters())
+        self._settle_gradients()
         plan, needs = self._plan, self._needs_of_groups()
         reading = plan.read() if plan is not None and needs == self._needs else None
         is_new = reading is None
@@ -75,12 +83,16 @@ class Stepper(ABC):
             self._plan, self._needs = reading.plan, needs
         return reading
 
+    def _settle_gradients(self) -> None:
+        if is_distributed():
+            settle_gradients(self._gradients.parameters())
+
     def _build(self) -> Plan:
         optimizer = self._optimizer
         check_listed_once(optimizer)
         mark_groups(optimizer)  # the groups may have been edited by hand
-        slots = self._gradients.adopt_parameters()
-        return Plan(optimizer, slots, self._prepare, self._judge.recipe.groups)
+        slots, groups = self._gradients.adopt_parameters(), self._judge.recipe.groups
+        return Plan(optimizer, slots, self._prepare, groups, self._gradients.names)
 
 
 def check_weight(slot: Slot) -> None:

@@ -1,0 +1,267 @@
+"""`release_grads`: steps weights in buckets during backward, and frees their gradients.
+
+Buckets fill in the order in which gradients arrive, so a weight that gets none holds nothing up.
+The last one is left to `step()`, which is an ordinary step over whatever gradients remain.
+"""
+
+import contextlib
+import itertools
+import operator
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from amp_kit import _torch
+from amp_kit.model import lost_writes
+from amp_kit.ops.kernels.judge import NORM, SKIP
+from amp_kit.parallel.shards import is_dtensor
+from amp_kit.parallel.wrappers import on_every_rank
+from amp_kit.rules import Rule
+from amp_kit.step import release_limits as limits
+from amp_kit.step import seals
+from amp_kit.step.batch import Member
+from amp_kit.step.bucket import Bucket
+from amp_kit.step.fused_step import FusedStepper
+from amp_kit.step.gradients import Gradients
+from amp_kit.step.judge import Judge
+from amp_kit.step.skips import NamedNorms
+from amp_kit.step.snapshot import Snapshot
+from amp_kit.step.stepper import Closure
+from amp_kit.step.twins import refuse_twins
+
+_FEWEST_BUCKETS, _MOST_ELEMENTS = 16, 2**25
+_ROUNDS_CACHED = 4  # of buckets, for a model whose branches are taken in turns
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+@dataclass
+class _Round:
+    """From the first gradient until `step()`."""
+
+    capacity: int  # of a bucket, in elements
+    settings: list[Any]
+    arrived: set[int] = field(default_factory=set)
+    passes: set[int] = field(default_factory=set)  # a reentrant checkpoint runs one of its own
+    pending: list[Member] = field(default_factory=list)
+    pending_elements: int = 0
+    stream: torch.Stream | None = None  # on which the pending gradients were made
+    stepped: list[Tensor] = field(default_factory=list)
+    verdicts: list[Tensor] = field(default_factory=list)
+    named: list[NamedNorms] = field(default_factory=list)
+    overflows: list[Tensor] = field(default_factory=list)  # kept, as another stream may read one
+    left: Snapshot | None = None  # of the pending gradients, as the backward pass left them
+    sealed: list[Tensor] = field(default_factory=list)  # those gradients
+    has_ended: bool = False
+    is_spoiled: bool = False
+
+    def leave_gradients(self) -> None:
+        """Whatever the user did to them would miss the gradients that were freed."""
+        self.take_back_gradients()
+        params = [member.slot.param for member in self.pending]
+        self.left, self.sealed = Snapshot(params), [p.grad for p in params if p.grad is not None]
+        seals.seal_gradients(self.sealed)
+
+    def take_back_gradients(self) -> None:
+        seals.unseal(self.sealed)
+        self.left, self.sealed = None, []
+
+
+class ReleasingStepper(FusedStepper):
+    def __init__(
+        self, optimizer: Optimizer, gradients: Gradients, judge: Judge, rule: Rule
+    ) -> None:
+        super().__init__(optimizer, gradients, judge, rule)
+        gradients.claimant = self
+        self._round: _Round | None = None
+        self._listed: list[list[Tensor]] = []
+        self._releasable: dict[int, Member] = {}
+        self._buckets: dict[tuple[int, ...], Bucket] = {}  # the one used last is at the end
+        seals.watch_data_views()
+        self._lock = threading.Lock()  # autograd has a thread for each device
+
+    @_torch.outside_compile
+    def on_gradient(self, p: Tensor) -> None:
+        with self._lock:
+            try:
+                self._take(p)
+            except BaseException:
+                if self._round is not None:
+                    self._round.is_spoiled = True
+                raise
+
+    def _take(self, p: Tensor) -> None:
+        self._gradients.guard.refuse_strays()
+        refuse_twins([p], "With release_grads, the backward pass of an earlier forward")
+        limits.check_backward_pass()
+        current = self._round or self._begin_round()
+        if current.has_ended or id(p) in current.arrived:
+            raise RuntimeError(limits.SECOND_BACKWARD)
+        current.arrived.add(id(p))
+        current.take_back_gradients()
+        if (backward := _torch.backward_id()) not in current.passes:
+            current.passes.add(backward)
+            _torch.after_backward(self._end_pass)
+        member = self._releasable.get(id(p))
+        if member is None or not _is_final(p) or seals.has_data_view(member.slot):
+            return
+        stream, elements = _stream_of(p), p.numel()
+        is_full = current.pending_elements + elements > current.capacity
+        if is_full or not _are_same(stream, current.stream):
+            self._release(current, stream)
+        current.pending.append(member)
+        current.pending_elements += elements
+
+    def _begin_round(self) -> _Round:
+        self._gradients.collect()
+        self._follow_groups()
+        # Judges the user's earlier writes once. To do so in each bucket would walk the whole model.
+        with lost_writes.own_writes(self._judge.skips, is_step=False):
+            params = [member.slot.param for member in self._releasable.values()]
+        elements = sum(map(Tensor.numel, filter(_requires_grad, params)))
+        self._round = _Round(min(elements // _FEWEST_BUCKETS, _MOST_ELEMENTS), self._settings_now())
+        limits.open_rounds.add(self)
+        return self._round
+
+    def _follow_groups(self) -> None:
+        listed = [group["params"] for group in self._optimizer.param_groups]
+        if _ids(listed) == _ids(self._listed):
+            return
+        self._listed, params = list(map(list, listed)), self._gradients.parameters()
+        # To autograd, a step of one part of a tensor would look like a write to the others.
+        releasable = on_every_rank(params) - _torch.sharing_versions(params)
+        self._releasable = {
+            id(slot.param): Member(slot, group)
+            for group, slots in enumerate(self._gradients.slots())
+            for slot in slots
+            if slot.param in releasable
+        }
+        self._buckets = {}
+
+    def _settings_now(self) -> list[Any]:
+        """A rate on the device is compared by its version."""
+        settings = map(self._rule.settings, self._optimizer.param_groups)
+        return [
+            (id(value), _torch.version(value)) if isinstance(value, Tensor) else value
+            for value in itertools.chain(*settings)
+        ]
+
+    def _release(self, current: _Round, next_stream: torch.Stream | None) -> None:
+        """On the stream that made the gradients, so that their memory is not reused too soon."""
+        if current.pending:
+            bucket = self._bucket_of(current.pending)
+            with _on(current.stream, next_stream):
+                evidence, verdict = bucket.run(current.overflows[-1] if current.overflows else None)
+                current.overflows.append(verdict[SKIP].bool())
+            current.verdicts.append(verdict)
+            current.named += evidence.named
+            for p in bucket.params:
+                p.grad = None
+            lost_writes.excuse(bucket.params)
+            current.stepped += bucket.params
+            seals.seal_weights(bucket.params)
+        current.pending, current.pending_elements, current.stream = [], 0, next_stream
+
+    def _bucket_of(self, members: list[Member]) -> Bucket:
+        key = tuple(map(id, members))
+        bucket = self._buckets.pop(key, None)
+        if bucket is None:
+            bucket = Bucket(self, members)
+        self._buckets[key] = bucket
+        return bucket
+
+    def _end_pass(self) -> None:
+        if (current := self._round) is not None:
+            current.leave_gradients()
+            if _torch.running_node() is None:  # or else it was a pass within another
+                current.has_ended = True
+                seals.unseal(current.stepped)
+
+    def step(self, closure: Closure | None) -> tuple[Any, Tensor]:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        current = self._round or _Round(0, self._settings_now())
+        mistake = None if current.is_spoiled else self._mistake_in(current)
+        current.take_back_gradients()
+        seals.unseal(current.stepped)
+        if mistake is not None:
+            current.is_spoiled = True
+            raise RuntimeError(mistake)
+        if current.is_spoiled:
+            self._free_gradients()
+        self._gradients.collect()
+        verdict = self._finish(current)
+        self._round = None
+        limits.open_rounds.discard(self)
+        self._free_gradients()
+        self._trim_cache(len(current.verdicts))
+        return loss, verdict
+
+    def _mistake_in(self, current: _Round) -> str | None:
+        is_edited = current.left is not None and current.left.changed()
+        if is_edited or any(p.grad is not None for p in current.stepped):
+            return limits.GRADIENTS_CHANGED
+        return limits.SETTINGS_CHANGED if current.settings != self._settings_now() else None
+
+    def _finish(self, current: _Round) -> Tensor:
+        reading, judge = self._ready(), self._judge
+        plan = reading.plan
+        if current.is_spoiled:
+            self._gradients.overflowed = torch.ones((), dtype=torch.bool, device=plan.device)
+        evidence = judge.examine(reading)
+        if current.verdicts:  # the norm of all buckets is finite only if each one's is
+            verdicts = [*current.verdicts, judge.decide(evidence, final=False)]
+            norms = torch.stack(list(map(plan.on_device, verdicts)))[:, NORM]
+            total = torch.linalg.vector_norm(norms, keepdim=True)
+            named = (*current.named, *evidence.named)
+            evidence = evidence._replace(norms=total, is_total=True, named=named)
+        verdict = judge.decide(evidence, final=True)
+        self._apply(reading, verdict)
+        return verdict
+
+    def _free_gradients(self) -> None:
+        for p in self._gradients.parameters():
+            p.grad = None
+
+    def _trim_cache(self, used: int) -> None:
+        surplus = len(self._buckets) - _ROUNDS_CACHED * max(used, _FEWEST_BUCKETS)
+        for key in list(itertools.islice(self._buckets, max(surplus, 0))):
+            del self._buckets[key]
+
+
+def _ids(listed: list[list[Tensor]]) -> list[list[int]]:
+    return [list(map(id, params)) for params in listed]
+
+
+def _is_final(p: Any) -> bool:
+    """A partial sum waits for `step()`, which adds up all of them over the ranks at once."""
+    grad = p.grad
+    return grad is not None and (not is_dtensor(grad) or grad.placements == p.placements)
+
+
+def _stream_of(p: Tensor) -> torch.Stream | None:
+    """FSDP hands over its gradients on a stream of its own."""
+    device, accelerator = p.device, torch.accelerator.current_accelerator()
+    if accelerator is None or device.type != accelerator.type:
+        return None
+    return torch.accelerator.current_stream(device)
+
+
+def _are_same(one: torch.Stream | None, other: torch.Stream | None) -> bool:
+    """To torch, a stream is neither equal nor unequal to None."""
+    return one is other if one is None or other is None else one == other
+
+
+@contextlib.contextmanager
+def _on(stream: torch.Stream | None, running: torch.Stream | None) -> Iterator[None]:
+    if stream is None or _are_same(stream, running):
+        yield
+        return
+    with stream:
+        yield
+    if running is not None:  # the next bucket reads this one's verdict
+        running.wait_stream(stream)
