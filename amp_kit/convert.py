@@ -183,8 +183,6 @@ def apply_policy(
     )
     known = {*homes, *_parameters(criterion)}
     trained = _trained(optimizers, known, recipe)
-    if recipe.release_grads:
-        check_releasable(as_list(model), optimizers)
     islands = find_islands(models, keep_fp32, half)
     plan = plan_casts(models, islands, policy, half)
     wrappers.check_wrappers(as_list(model), plan, ddp.BeforeForward)
@@ -192,6 +190,8 @@ def apply_policy(
     for inner in optimizers:
         wrappers.check_optimizer(inner, any(plan.get(p, p.dtype) in HALF_DTYPES for p in trained))
         check_servable(inner, recipe, {half, *dtypes})
+    if recipe.release_grads:
+        check_releasable(as_list(model), optimizers)
     if fp32_grads and not dtypes.isdisjoint(HALF_DTYPES):
         ddp.check_summable(as_list(model))
     wrappers.check_sharding(homes, trained, groups)

@@ -69,7 +69,7 @@ def sharing_versions(tensors: list[Tensor]) -> set[Tensor]:
     """Those whose version goes up with another's, as parts of one tensor do."""
     tensors = [tensor for tensor in tensors if not tensor.is_inference()]
     before = versions(tensors)
-    with torch.autograd._unsafe_preserve_version_counter(tuple(tensors)):
+    with torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(tensors)):
         torch.autograd.graph.increment_version(tensors)
         rises = list(map(operator.sub, versions(tensors), before))
     return {tensor for tensor, rise in zip(tensors, rises, strict=True) if rise > 1}

@@ -69,7 +69,7 @@ def _seal(tensors: Iterable[Tensor], refuse: Callable[[Tensor], None]) -> None:
 
 @functools.cache
 def _sealed(kind: type, refuse: Callable[[Tensor], None]) -> type:
-    def on_use(own: type, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def on_use(own: type[Tensor], func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = [leaf for leaf in _torch.tree_leaves((args, kwargs)) if type(leaf) is own]
         only_describes = _only_describes(func)
         if not only_describes:

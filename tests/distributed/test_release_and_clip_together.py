@@ -40,19 +40,29 @@ def with_tensor_parallelism(model, mesh):
         parallelize_module(block, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 
 
+def with_both(model, _):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    with_tensor_parallelism(model, mesh["tensor"])
+    with_fsdp(model, mesh["data"])
+
+
+def with_hsdp(model, _):
+    with_fsdp(model, init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards")))
+
+
 def here(tensor):
     return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).detach()
 
 
 def build(shard, release):
     model = Net()
-    shard(model, init_device_mesh("cpu", (2,)))
+    shard(model, init_device_mesh("cpu", (dist.get_world_size(),)))
     inner = torch.optim.AdamW(model.parameters(), lr=0.01)
     return amp_kit.convert(model, inner, release_grads=release)[:2]
 
 
 def backward(model, shard, seed):
-    torch.manual_seed(seed + (100 * dist.get_rank() if shard is with_fsdp else 0))
+    torch.manual_seed(seed + (100 * dist.get_rank() if shard in (with_fsdp, with_hsdp) else 0))
     model(torch.randn(4, 3)).square().mean().backward()
 
 
@@ -69,9 +79,17 @@ def _trains(shard):
     return results
 
 
-@pytest.mark.parametrize(("shard", "most_left"), [(with_fsdp, 1), (with_tensor_parallelism, 3)])
-def test_shards_get_the_bits_of_the_run_without_release(shard, most_left):
-    for (left, *got), (_, *wanted) in ranks.run(2, _trains, shard):
+@pytest.mark.parametrize(
+    ("shard", "world", "most_left"),
+    [
+        (with_fsdp, 2, 1),
+        (with_tensor_parallelism, 2, 3),
+        pytest.param(with_hsdp, 4, 1, marks=pytest.mark.slow),
+        pytest.param(with_both, 4, 3, marks=pytest.mark.slow),
+    ],
+)
+def test_shards_get_the_bits_of_the_run_without_release(shard, world, most_left):
+    for (left, *got), (_, *wanted) in ranks.run(world, _trains, shard):
         assert left <= most_left
         torch.testing.assert_close(got[0], wanted[0], rtol=0, atol=0)
         assert got[1:] == [pytest.approx(wanted[1], rel=1e-14), wanted[2]]

@@ -230,6 +230,18 @@ def test_weights_that_are_parts_of_one_tensor(device):
     assert_same(trained(True), trained(False))
 
 
+def test_a_sparse_gradient(device):
+    def trained(release):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(5, 4, sparse=True), nn.Linear(4, 1))
+        run = build(device, torch.optim.SGD, release, model)
+        run.opt.backward(run.model(torch.tensor([1, 3, 1], device=device)).sum())
+        run.opt.step()
+        return run
+
+    assert_same(trained(True), trained(False))
+
+
 def by_closure(run):
     run.opt.step(lambda: (run.opt.zero_grad(), run.opt.backward(loss_of(run))))
 
