@@ -60,19 +60,24 @@ class Batch:
         # Where each weight is among the state's keys. Hashing a tensor would take a call to Python.
         places = {id(p): place for place, p in enumerate(state)} if any(kind.keys) else None
         self._state_places = [places[id(p)] for p in self.params] if places else []
-        self._watch = watch(self._buffers(list(state.values())), self.device)
+        states = self._own(list(state.values()))
+        self._watch = watch(self._buffers(states), self.device)
+        self._entries = sum(map(len, states))  # a value may be assigned beside a moment's codes
         rows[:, abi.INDEX] = range(len(members))
         self._norm_table = Table(NORM, self.device, rows[:, : abi.ROW_HEADER + 1])
 
+    def _own(self, states: list[Any]) -> list[Any]:
+        return list(map(states.__getitem__, self._state_places))
+
     def _buffers(self, states: list[Any]) -> list[Column]:
-        states = list(map(states.__getitem__, self._state_places))
         buffers = _buffers(self.kind, self.params, self._slot_attributes, states)
         return [locals_of(tensors_in(column)) for column in buffers] if self._sharded else buffers
 
     def is_unchanged(self, states: list[Any]) -> bool:
         """Given the values of a state that still has the same keys."""
         try:
-            return self._watch.holds(self._buffers(states))
+            own = self._own(states)
+            return sum(map(len, own)) == self._entries and self._watch.holds(self._buffers(own))
         except (KeyError, TypeError):  # some state is gone
             return False
 

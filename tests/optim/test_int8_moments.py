@@ -178,8 +178,7 @@ def test_a_damaged_checkpoint_is_refused_before_anything_changes(rig, damage, me
 def test_a_moment_that_is_assigned_under_torchs_key_replaces_the_codes(rig):
     run, reference = (started(rig, **options) for options in (INT8, {}))
     for each in (run, reference):
-        for p, state in each.opt.state.items():
-            state["exp_avg"] = torch.ones_like(p)
+        each.opt.state[each.model[0]]["exp_avg"] = torch.ones_like(each.model[0])
     assert error_of(run.train([3]), reference.train([3])) < 0.03
     assert "exp_avg" not in run.opt.state[run.model[0]]
 
