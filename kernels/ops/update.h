@@ -114,10 +114,12 @@ struct Update : SumsParts {
       AMP_UNROLL_ON_GPU
       for (int p = 0; p < kPieces; ++p) {
         if (first + p * kGap >= end) break;
-        noise[p] = advance<L, BlockColumn>(first + p * kGap, moments[p], count, true);
+        typename L::F next[kMoments];  // in registers, which `moments` on a CPU is not
+        noise[p] = advance<L, BlockColumn>(first + p * kGap, next, count, true);
         AMP_UNROLL
         for (int k = 0; k < kMoments; ++k) {
-          largest[k] = larger_magnitude<L>(largest[k], moments[p][k]);
+          if (k < count) moments[p][k] = next[k];
+          largest[k] = larger_magnitude<L>(largest[k], next[k]);
         }
       }
       u32 scales[kMoments];
