@@ -19,6 +19,7 @@ from amp_kit.bench.lookup import find_object, is_reference
 from amp_kit.bench.options import as_data
 from amp_kit.bench.values import parse_value
 from amp_kit.convert import as_list
+from amp_kit.rules.lion import Lion
 
 Maker = Callable[..., Optimizer | Sequence[Optimizer]]
 OptimizerOption = str | Maker | Sequence[str | Maker] | None
@@ -26,7 +27,7 @@ OptimizerOption = str | Maker | Sequence[str | Maker] | None
 _DEFAULT = partial(torch.optim.AdamW, lr=1e-4)
 _BY_NAME = {
     name: kind
-    for name, kind in vars(torch.optim).items()
+    for name, kind in (*vars(torch.optim).items(), ("Lion", Lion))
     if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
 }
 _MEANS_PARAMETERS = re.compile(r".*(param|weight).*|ps?|w")

@@ -84,3 +84,10 @@ def is_pipelined(groups: ParallelGroups | None) -> bool:
 
 def is_last_stage(groups: ParallelGroups) -> bool:
     return dist.get_rank(groups.pipeline) == size_of(groups.pipeline) - 1
+
+
+def gathered(value: Any, group: Any) -> list[Any]:
+    """Every rank's picklable value."""
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from amp_kit.formats import BLOCK_FORMATS, BlockFormat
 from amp_kit.formats.base import block_count, dense_strides, scale_of_elements
 from amp_kit.ops.rows import same_layout
+from amp_kit.parallel.groups import gathered
 from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.shards import local, offset_of_shard, sharded_like
 from amp_kit.step import moments
@@ -57,8 +57,7 @@ def gathered_scales(states: list[tuple[Tensor, State]], shards: HandShards) -> l
         for group in shards.groups_of(p):
             sharded_over.setdefault(group, []).append(index)
     for group, indices in sharded_over.items():
-        theirs: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(theirs, [found[index] for index in indices], group)
+        theirs = gathered([found[index] for index in indices], group)
         for index, *of_ranks in zip(indices, *theirs, strict=True):
             for name in found[index]:
                 found[index][name] = [x for each in of_ranks for x in each.get(name, ())]

@@ -9,6 +9,7 @@ from cuda_rig.training import ADAMW, SGD, Pair, batch_norm_step
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
+import amp_kit
 from amp_kit import ops
 
 pytestmark = [
@@ -116,6 +117,28 @@ def test_a_step_on_2000_tensors_is_three_launches(device, dtype, backend):
     # Beside the kernels, the verdict is copied to the host, where nothing waits for it.
     kernels = [name for name in names if not name.startswith(("Memcpy", "Optimizer.step"))]
     assert (len(kernels) == 3) == (backend == "native"), kernels[:10]
+
+
+@pytest.mark.parametrize(
+    "optimizer", [ADAMW, amp_kit.Lion, torch.optim.Muon], ids=["adamw", "lion", "muon"]
+)
+def test_a_captured_step_in_the_leanest_formats_has_the_bits_of_an_eager_one(device, optimizer):
+    def build():
+        torch.manual_seed(0)
+        model = torch.nn.ParameterList(torch.randn(2, 67, 129, device=device))
+        options = {"master_weights": "split8", "state_dtype": "int8", "max_grad_norm": 1.0}
+        opt = amp_kit.convert(model, optimizer(model.parameters()), dtype="bf16", **options)[1]
+        for p in model:
+            p.grad = torch.randn_like(p)
+        opt.step(), opt.step()
+        return model, opt
+
+    (eager, eager_opt), (model, opt), graph = build(), build(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # which would fail at any wait for the device
+        opt.step()
+    for _ in range(3):
+        graph.replay(), eager_opt.step()
+    assert all(map(torch.equal, map(opt.master, model), map(eager_opt.master, eager)))
 
 
 @each_rule

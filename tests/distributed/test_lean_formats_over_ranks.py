@@ -85,6 +85,7 @@ def _resume(layout, mode, folder):
         (SPLIT, "hand", "one"),
         (STOCHASTIC | BF16_MOMENTS, "fsdp", "ddp"),
         (STOCHASTIC, "ddp", "one"),
+        ({"master_weights": "split8"}, "ddp", "fsdp"),
     ],
     ids=str,
 )

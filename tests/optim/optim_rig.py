@@ -19,6 +19,7 @@ FORMATS = {
     "bf16": {},
     "fp16": {"dtype": "fp16", "loss_scale": 64},
     "split": {"master_weights": "split"},
+    "split8": {"master_weights": "split8"},
     "stochastic": {"master_weights": "stochastic"},
     "torch": {"mode": "torch"},
     "O3": {"mode": "apex", "opt_level": "O3"},
