@@ -56,7 +56,7 @@ def test_the_model_inside_is_the_plain_one(name):
 @each_format
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, ForeignSGD])
 def test_training_goes_on_as_if_the_block_had_not_been_entered(name, optimizer):
-    if optimizer is ForeignSGD and name in ("split", "stochastic"):
+    if optimizer is ForeignSGD and name in ("split", "split8", "stochastic"):
         pytest.skip("these need a fused rule")
 
     def train(interrupt):
@@ -109,7 +109,7 @@ WRITES = [
 
 
 @pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize("name", [*WITH_ALL_BITS, "stochastic"])
+@pytest.mark.parametrize("name", [*WITH_ALL_BITS, "split8", "stochastic"])
 def test_a_small_write_after_each_step_counts(name, write):
     run, expected = in_format(name, Weights(torch.ones(4096))), 1.0
     held = run.model[0]
