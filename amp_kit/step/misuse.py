@@ -48,6 +48,8 @@ class MisuseGuard:
             self._gradients.listen()
 
     def refuse_strays(self) -> None:
+        if not self._strays:
+            return
         if any(p.grad is not None and local(p.grad).any() for p in self._strays):
             raise RuntimeError(
                 "Some gradients come from a backward pass that did not use this optimizer's loss "

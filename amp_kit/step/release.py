@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from amp_kit import _torch
+from amp_kit._torch import dispatcher
 from amp_kit.model import lost_writes
 from amp_kit.ops.kernels.judge import NORM, SKIP
 from amp_kit.parallel.shards import is_dtensor
@@ -66,9 +67,11 @@ class _Round:
         self.left, self.sealed = Snapshot(params), [p.grad for p in params if p.grad is not None]
         seals.seal_gradients(self.sealed)
 
-    def take_back_gradients(self) -> None:
+    def take_back_gradients(self) -> bool:
+        """Returns whether any was changed since they were left."""
         seals.unseal(self.sealed)
-        self.left, self.sealed = None, []
+        left, self.left, self.sealed = self.left, None, []
+        return left is not None and bool(left.changed())
 
 
 class ReleasingStepper(FusedStepper):
@@ -84,7 +87,7 @@ class ReleasingStepper(FusedStepper):
         seals.watch_data_views()
         self._lock = threading.Lock()  # autograd has a thread for each device
 
-    @_torch.outside_compile
+    @dispatcher.never_compiled_at_all
     def on_gradient(self, p: Tensor) -> None:
         with self._lock:
             try:
@@ -96,16 +99,14 @@ class ReleasingStepper(FusedStepper):
 
     def _take(self, p: Tensor) -> None:
         self._gradients.guard.refuse_strays()
-        refuse_twins([p], "With release_grads, the backward pass of an earlier forward")
-        limits.check_backward_pass()
-        current = self._round or self._begin_round()
+        current = self._round
+        if current is None or _torch.backward_id() not in current.passes:
+            current = self._begin_pass(p)
         if current.has_ended or id(p) in current.arrived:
             raise RuntimeError(limits.SECOND_BACKWARD)
         current.arrived.add(id(p))
-        current.take_back_gradients()
-        if (backward := _torch.backward_id()) not in current.passes:
-            current.passes.add(backward)
-            _torch.after_backward(self._end_pass)
+        if current.left is not None:  # a pass within this one has ended
+            current.take_back_gradients()
         member = self._releasable.get(id(p))
         if member is None or not _is_final(p) or seals.has_data_view(member.slot):
             return
@@ -115,6 +116,14 @@ class ReleasingStepper(FusedStepper):
             self._release(current, stream)
         current.pending.append(member)
         current.pending_elements += elements
+
+    def _begin_pass(self, p: Tensor) -> _Round:
+        refuse_twins([p], "With release_grads, the backward pass of an earlier forward")
+        limits.check_backward_pass()
+        current = self._round or self._begin_round()
+        current.passes.add(_torch.backward_id())
+        _torch.after_backward(self._end_pass)
+        return current
 
     def _begin_round(self) -> _Round:
         self._gradients.collect()
@@ -185,10 +194,8 @@ class ReleasingStepper(FusedStepper):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         current = self._round or _Round(0, self._settings_now())
-        mistake = None if current.is_spoiled else self._mistake_in(current)
-        current.take_back_gradients()
         seals.unseal(current.stepped)
-        if mistake is not None:
+        if (mistake := self._mistake_in(current)) is not None and not current.is_spoiled:
             current.is_spoiled = True
             raise RuntimeError(mistake)
         if current.is_spoiled:
@@ -202,8 +209,7 @@ class ReleasingStepper(FusedStepper):
         return loss, verdict
 
     def _mistake_in(self, current: _Round) -> str | None:
-        is_edited = current.left is not None and current.left.changed()
-        if is_edited or any(p.grad is not None for p in current.stepped):
+        if current.take_back_gradients() or any(p.grad is not None for p in current.stepped):
             return limits.GRADIENTS_CHANGED
         return limits.SETTINGS_CHANGED if current.settings != self._settings_now() else None
 
