@@ -104,10 +104,10 @@ def test_weights_move_during_backward_and_step_frees_the_rest(device):
 
 def test_the_peak_lacks_the_gradients_even_in_the_first_step(device, monkeypatch):
     monkeypatch.setenv("AMP_KIT_BACKEND", "native")
-    size = 32 << 12
+    size = 32 << 16
 
     def peak(release):
-        model = nn.ParameterList(torch.ones(1 << 12) for _ in range(32))
+        model = nn.ParameterList(torch.ones(1 << 16) for _ in range(32))
         run = build(device, torch.optim.SGD, release, model)
 
         def step():
