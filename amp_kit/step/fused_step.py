@@ -58,7 +58,7 @@ class FusedStepper(Stepper):
         for (kind, group, device), slots in self._loose.items():
             params = [slot.param for slot in slots]
             columns = self._columns(kind, slots)
-            dispatch.run(kind.kernel, columns, _args(verdict, [settings[group]], device))
+            dispatch.run(kind.kernel, columns, update_args(verdict, [settings[group]], device))
             note_writes(params)
         for each in reading.located:
             self._update(each, verdict, settings)
@@ -66,7 +66,7 @@ class FusedStepper(Stepper):
     def _update(self, located: Located, verdict: Tensor, settings: list[Any]) -> None:
         batch, kernel = located.batch, located.batch.kind.kernel
         table, groups = self._tables[batch]
-        args = _args(verdict, [settings[group] for group in groups], batch.device)
+        args = update_args(verdict, [settings[group] for group in groups], batch.device)
         for code, addresses in located.addresses.items():
             if launch(table, code | (kernel.codes or 0), addresses, args):
                 continue
@@ -109,7 +109,7 @@ class FusedStepper(Stepper):
             plan.tables.append(table)
 
 
-def _args(verdict: Tensor, settings: list[Any], device: torch.device) -> UpdateArgs:
+def update_args(verdict: Tensor, settings: list[Any], device: torch.device) -> UpdateArgs:
     on_device = [
         each._replace(lr=_rate_on(device, each.lr)) if isinstance(each.lr, Tensor) else each
         for each in settings

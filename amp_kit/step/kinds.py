@@ -33,7 +33,7 @@ def check_servable(optimizer: Optimizer, recipe: Recipe, dtypes: set[torch.dtype
     if (lean or recipe.state_dtype != torch.float32) and rule_for(optimizer) is None:
         *others, last = (kind.__name__ for rule in RULES for kind in rule.optimizers)
         raise ValueError(
-            f"{option} needs exactly torch.optim's or amp_kit's {', '.join(others)} or {last}, not "
+            f"{option} needs exactly {', '.join(others)} or {last}, not "
             f"{type(optimizer).__name__}. Use one of them, or leave the option out."
         )
 

@@ -21,7 +21,7 @@ from amp_kit.parallel.shards import laid_out_like, note_writes, sharded_like
 from amp_kit.rules import Rule, muon
 from amp_kit.rules.sgd import Sgd
 from amp_kit.step.batch import Kind
-from amp_kit.step.fused_step import FusedStepper, _args
+from amp_kit.step.fused_step import FusedStepper, update_args
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.judge import Judge
 from amp_kit.step.plan import Reading
@@ -113,7 +113,7 @@ class MuonStepper(FusedStepper):
         grads, weights, _, *state = self._columns(kind, slots)
         directions = [torch.empty_like(weight, dtype=between.dtype) for weight in weights]
         _torch.foreach_zero_(directions)  # the noise is drawn from what they hold
-        args = _args(verdict, [settings], weights[0].device)
+        args = update_args(verdict, [settings], weights[0].device)
         dispatch.run(first, [grads, directions, [None] * len(slots), *state], args)
         return directions
 
@@ -136,7 +136,7 @@ class MuonStepper(FusedStepper):
             counts = list(torch.stack(counts).unbind())
         moves = [laid_out_like(w, move, move.dtype) for w, move in zip(weights, moves, strict=True)]
         absent = [None] * len(slots)
-        args = _args(verdict, [settings], weights[0].device)
+        args = update_args(verdict, [settings], weights[0].device)
         dispatch.run(
             _stages(kind.kernel)[1], [moves, weights, masters, absent, absent, counts], args
         )

@@ -19,23 +19,18 @@ from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.wrappers import average_, check_optimizer
 from amp_kit.policy import LossScaleOption, Policy
 from amp_kit.recipe import HELD_TWICE, Recipe
-from amp_kit.rules import rule_for
 from amp_kit.step import clipping, copies, release_limits
 from amp_kit.step.checkpoint import Checkpointer
+from amp_kit.step.choice import choose_stepper
 from amp_kit.step.cohort import Cohort, JointJudge, turn
 from amp_kit.step.contents import cast_state
 from amp_kit.step.conversion import Conversion
-from amp_kit.step.fused_step import FusedStepper
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.header import mark_groups
 from amp_kit.step.judge import Judge
 from amp_kit.step.loss_scale import LossScale
-from amp_kit.step.muon_step import MuonStepper
-from amp_kit.step.own_step import OwnStepper
-from amp_kit.step.release import ReleasingStepper
 from amp_kit.step.skips import StepReport, explain_skips
 from amp_kit.step.slot import slot_of
-from amp_kit.step.stepper import Stepper
 from amp_kit.step.twins import (
     Twin,
     open_twins,
@@ -138,15 +133,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
             if cohort is None
             else JointJudge(recipe, gradients, self._scale, cohort)
         )
-        self._stepper: Stepper
-        if (rule := rule_for(inner)) is None:
-            self._stepper = OwnStepper(inner, gradients, judge)
-        elif not rule.is_elementwise:
-            self._stepper = MuonStepper(inner, gradients, judge, rule, shards)
-        elif recipe.release_grads:
-            self._stepper = ReleasingStepper(inner, gradients, judge, rule)
-        else:
-            self._stepper = FusedStepper(inner, gradients, judge, rule)
+        self._stepper = choose_stepper(inner, gradients, judge, shards)
         if cohort is not None:
             cohort.join(place, self, gradients, self._stepper)
         self._checkpointer = Checkpointer(

@@ -45,8 +45,8 @@ ZEROS_KEPT = (
 def check_releasable(models: list[nn.Module], optimizers: list[Optimizer]) -> None:
     for optimizer in optimizers:
         rule = rule_for(optimizer)
-        if rule is None or not getattr(rule, "is_elementwise", True):
-            served = [rule for rule in RULES if getattr(rule, "is_elementwise", True)]
+        if rule is None or not rule.is_elementwise:
+            served = [rule for rule in RULES if rule.is_elementwise]
             *others, last = (kind.__name__ for rule in served for kind in rule.optimizers)
             raise ValueError(
                 f"release_grads steps a few weights at a time, which needs exactly "
