@@ -95,6 +95,26 @@ def test_muon_clips_skips_and_leaves_out_a_weight_without_a_gradient(half_rig):
     assert_same_update(run, reference)
 
 
+def test_muon_shares_one_clip_and_one_skip_with_another_optimizer(half_rig):
+    def optimizers(model):
+        return [MUON(list(model)[:3], lr=0.1), torch.optim.SGD(list(model)[3:], lr=0.1)]
+
+    run, reference = (half_rig.plain(layers()) for _ in "ab")
+    options = {"dtype": half_rig.dtype, "loss_scale": 4, "max_grad_norm": 1, "clip_together": True}
+    _, ours, _ = amp_kit.convert(run.model, optimizers(run.model), **options)
+    run.opt, theirs = ours[0], optimizers(reference.model)
+    run.backward(1, 1, 1, 1, 1, INF)
+    for opt in ours:
+        opt.step(), opt.zero_grad()
+    for seed, size in enumerate((1, 1 / 64)):  # over the limit and under it
+        for each in (run, reference):
+            each.backward(*(grad * size for grad in gradients(run.model, seed)))
+        torch.nn.utils.clip_grad_norm_(reference.model.parameters(), 1.0)
+        for opt in (*ours, *theirs):
+            opt.step(), opt.zero_grad()
+    assert_same_update(run, reference)
+
+
 def test_muon_multiplies_matrices_of_one_shape_together_up_to_a_size(device, monkeypatch):
     stacks, multiply = [], muon_step.muon.orthogonalized
     monkeypatch.setattr(muon_step, "_MOST_ELEMENTS", 2 * 8 * 24)

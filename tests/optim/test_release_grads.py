@@ -88,6 +88,25 @@ def test_it_has_the_bits_of_the_run_without_it(device, backend, optimizer, optio
     assert got.grad_norm == pytest.approx(wanted.grad_norm, rel=1e-14)  # float64, in another order
 
 
+@pytest.mark.parametrize("optimizer", [ADAMW, amp_kit.Lion], ids=["adamw", "lion"])
+def test_it_has_those_bits_in_the_leanest_formats_too(device, backend, optimizer):
+    def trained(release):
+        model = Net()
+        model.blocks[2] = nn.Sequential(nn.Linear(4, 1031), nn.Tanh(), nn.Linear(1031, 4))
+        options = {"master_weights": "split8", "state_dtype": "int8"}
+        return train(build(device, optimizer, release, model, **options))
+
+    run = trained(release=True)
+    assert "exp_avg_int8" in run.opt.state[run.model.blocks[2][0].weight]
+    assert_same(run, trained(release=False))
+
+
+def test_muon_is_refused(device):
+    model = nn.Linear(2, 2, bias=False, device=device)
+    with pytest.raises(ValueError, match="SGD or Lion, not Muon"):
+        amp_kit.convert(model, torch.optim.Muon(model.parameters()), release_grads=True)
+
+
 def test_weights_move_during_backward_and_step_frees_the_rest(device):
     run, steps = build(device), []
     run.opt.register_step_post_hook(lambda *_: steps.append(1))
