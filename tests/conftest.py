@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,23 @@ collect_ignore = ["zoo"]  # unless it is named, as `make check-models` does
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 DEVICES_WITH_KERNELS = ["cpu", *([] if torch.version.hip else ["cuda"])]
+# These take long for their few tests. Started last, one would leave the other workers idle.
+LONG_FILES = {
+    "test_compile.py",
+    "test_cuda_compile.py",
+    "test_cuda_sanitizers.py",
+    "test_examples.py",
+    "test_interrupts.py",
+    "test_manual.py",
+    "test_peer_races.py",
+    "test_state_machine.py",
+}
+
+# torch.manual_seed formats a whole traceback for each kind of device that is not there, which
+# takes longer than many a test.
+for kind in (torch.cuda, torch.xpu, torch.mtia):
+    if not kind.is_available():
+        kind.manual_seed_all = lambda seed: None
 
 settings.register_profile(
     "repeatable",
@@ -25,6 +43,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Workers take whole files: the long ones first, and then those with the most tests."""
+    if hasattr(config, "workerinput"):
+        counts = Counter(item.path for item in items)
+        items.sort(key=lambda x: (x.path.name not in LONG_FILES, -counts[x.path], x.path))
 
 
 def pytest_collection_finish():
