@@ -4,8 +4,8 @@ BIN := .venv/bin
 KERNELS := $(shell find kernels -type f)
 NATIVE := $(filter-out %.cmake,$(KERNELS)) $(shell find tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: install test wheel check-wheel check-install check-models check-neon check-sanitizers check-clang \
-	check-cuda gpu-check lint format bench peers examples pretrained
+.PHONY: install install-from-wheel test wheel check-wheel check-install check-models check-neon \
+	check-sanitizers check-clang check-cuda gpu-check lint format bench peers examples pretrained
 
 install: .venv/installed
 
@@ -21,9 +21,17 @@ unexport PYTHONDONTWRITEBYTECODE
 	AMP_KIT_BACKEND=native $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
+# As `install`, but with the wheel's extension, so that CI compiles the kernels once.
+install-from-wheel: wheel .venv/requirements
+	SKBUILD_WHEEL_CMAKE=false $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	$(BIN)/python tests/install/borrow_extension.py build/wheel/*.whl
+	touch .venv/installed
+
 # One thread for each worker, or their pools would fight over the cores.
+# tests/conftest.py chooses the order of the files.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 # From the sdist. It needs nothing of .venv, so CI builds it while that is being filled.
 wheel:
