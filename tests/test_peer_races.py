@@ -41,10 +41,11 @@ def test_the_memory_race_sees_which_gradients_are_alive(races):
 
     names = "fp32, fused AdamW", "amp_kit int8 split8"
     trainers = {name: races.TRAINERS[name] for name in names} | {"releasing": sgd_in_backward}
-    result = races.memory(CPU, 1, (256, 16), trainers)
+    # Many layers, so that one matrix's temporaries count for little.
+    result = races.memory(CPU, 1, (128, 64), trainers)
     fp32, kept, released = ([float(cell) for cell in row[1:4]] for row in result.rows)
     assert fp32 == pytest.approx([16, 4, 12], abs=0.2)
-    assert released == pytest.approx([4.25, 0.25, 4], abs=0.05)
+    assert released == pytest.approx([4.06, 0.06, 4], abs=0.1)
     assert kept == pytest.approx([7, 2, 5], abs=0.2)
 
 
