@@ -29,6 +29,7 @@ from amp_kit.step.header import (
     require,
 )
 from amp_kit.step.loss_scale import LossScale
+from amp_kit.step.saved_blocks import moments_in_blocks
 from amp_kit.step.skips import SkipCounter
 from amp_kit.step.slot import MASTER, Slot
 from amp_kit.step.stand_ins import new_stand_in
@@ -76,6 +77,8 @@ class Checkpointer:
             elif key in saved["state"]:
                 saved["state"][key].pop(MASTER, None)  # left over, as after model.float()
         scales = self._gathered_scales(saved)
+        for key in scales:
+            saved_blocks.detach_codes(saved["state"][key])
         saved = self._with_states(saved, self.shards.export)
         for key, entries in scales.items():
             saved["state"][key].update(entries)
@@ -88,11 +91,12 @@ class Checkpointer:
         return saved
 
     def _gathered_scales(self, saved: dict[str, Any]) -> dict[Any, dict[str, Any]]:
-        """For the states that have moments in blocks. The options decide whether it gathers."""
-        if all(each.state_option != self.state_dtype for each in BLOCK_FORMATS):
-            return {}
+        """For the states that have moments in blocks. A rank that has none yet gathers too."""
         pairs = self._pairs(saved)
         states = [(slot.param, saved["state"].get(key, {})) for key, slot in pairs]
+        are_wanted = any(each.state_option == self.state_dtype for each in BLOCK_FORMATS)
+        if not are_wanted and not any(any(moments_in_blocks(state)) for _, state in states):
+            return {}
         found = saved_blocks.gathered_scales(states, self.shards)
         return {key: entries for (key, _), entries in zip(pairs, found, strict=True) if entries}
 
@@ -134,17 +138,25 @@ class Checkpointer:
 
         So a run that has no room for fp32 moments holds them for one weight at a time.
         """
-        p, rule = slot.param, rule_for(self.optimizer)
+        p, stored = slot.param, self._blocks_for(slot, saved)
+        saved_blocks.check(saved, f"parameter {key}")
+        entries = saved_blocks.as_saved(p, saved, stored, self.shards)
+        # Restoring a slice may gather, so all ranks must decode if one has to.
+        if entries is not None and not self.shards.is_sliced(p):
+            saved = {name: x for name, x in saved.items() if name not in {*stored, *entries}}
         state = {name: self.shards.restore(p, x) for name, x in saved_blocks.decoded(saved).items()}
         check_values(self.optimizer, key, p, state)
-        if rule is None:
-            return state, {}
-        present = [name for name in rule.moments if state.get(name) is not None]
+        values = {name: state.pop(name, None) for name in stored}
+        return state, entries or moments.encoded(p, values, stored)
+
+    def _blocks_for(self, slot: Slot, saved: Mapping[str, Any]) -> moments.Stored:
+        """The formats of those saved moments that this run keeps in blocks."""
+        if (rule := rule_for(self.optimizer)) is None:
+            return {}
+        in_blocks = dict(moments_in_blocks(saved))
+        present = [key for key in rule.moments if key in in_blocks or saved.get(key) is not None]
         stored = moments.formats_of(slot, rule, present, self.state_dtype)
-        values = {
-            name: state.pop(name) for name in present if isinstance(stored[name], BlockFormat)
-        }
-        return state, values and saved_blocks.entries_for(p, values, stored, saved, self.shards)
+        return {key: each for key, each in stored.items() if isinstance(each, BlockFormat)}
 
     def _load_in_fp32(self, saved: dict[str, Any], slots: list[Slot]) -> None:
         """torch's loader rounds moments to the weight's dtype, so it must see fp32 weights."""
@@ -171,8 +183,14 @@ class Checkpointer:
         slot.assign(master)
         if local(slot.value()).equal(precise):  # or the model is yet to be loaded
             slot.fit()
-        if slot.master is not None:
+        # torch cannot copy or pickle an Adam with a state that has entries but no count.
+        if slot.master is not None and (self.optimizer.state[p] or self._keeps_no_moments):
             self.optimizer.state[p][MASTER] = slot.master
+
+    @property
+    def _keeps_no_moments(self) -> bool:
+        rule = rule_for(self.optimizer)
+        return rule is not None and not all(map(rule.moments_in_use, self.optimizer.param_groups))
 
     def _resume(self, header: Header) -> None:
         self.skips.set(header.skipped_in_a_row)

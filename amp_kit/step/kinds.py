@@ -14,7 +14,7 @@ from amp_kit.recipe import Recipe
 from amp_kit.rules import RULES, Rule, rule_for
 from amp_kit.step import moments
 from amp_kit.step.batch import Kind
-from amp_kit.step.slot import MASTER, Slot
+from amp_kit.step.slot import MASTER, STEP, Slot
 from amp_kit.step.stepper import check_weight
 
 
@@ -46,7 +46,7 @@ def _kind(rule: Rule, weight: Format, stored: tuple[Format, ...], counts_steps: 
     ]
     keys += [None, None] * (len(rule.moments) - len(stored))
     # The noise is drawn from the count.
-    return Kind(kernel, (*keys, moments.STEP if counts_steps or kernel.needs_noise else None))
+    return Kind(kernel, (*keys, STEP if counts_steps or kernel.needs_noise else None))
 
 
 def prepare(

@@ -14,9 +14,8 @@ from amp_kit.ops import validate
 from amp_kit.ops.backend import is_capturing
 from amp_kit.parallel.shards import is_laid_out_like, laid_out_like, local, sharded_like
 from amp_kit.rules import Rule
-from amp_kit.step.slot import Slot
+from amp_kit.step.slot import STEP, Slot
 
-STEP = "step"
 # Each moment's format, by torch's key for it, in the rule's order.
 Stored = Mapping[str, Format]
 

@@ -61,7 +61,7 @@ class MuonStepper(FusedStepper):
 
     def _check(self, slot: Slot) -> None:
         p = slot.param
-        if p.requires_grad and (p.dim() != 2 or p.is_complex()):
+        if p.grad is not None and (p.dim() != 2 or p.is_complex()):
             raise ValueError(
                 f"Muon takes real matrices only, and {slot.description} is none. Give it to AdamW."
             )

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, cast
@@ -165,6 +166,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         slots = [self._gradients.slot(p) for group in groups for p in group["params"]]
         for slot in slots:
             slot.master_option, slot.skips = self._recipe.policy.masters, self._judge.skips
+            slot.optimizer = weakref.ref(self._inner)
         self._checkpointer.take_up_earlier_load()
         for slot in slots:
             if slot.param.requires_grad:

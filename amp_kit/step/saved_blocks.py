@@ -20,9 +20,13 @@ from amp_kit.ops.rows import same_layout
 from amp_kit.parallel.groups import gathered
 from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.shards import local, offset_of_shard, sharded_like
+from amp_kit.rules import RULES
 from amp_kit.step import moments
 
 State = dict[str, Any]
+# What a checkpoint has under torch's key. It is no tensor, so a reader that knows nothing of the
+# codes fails on it, and does not start that moment afresh.
+PLACEHOLDER = 8
 
 
 class _Shard(NamedTuple):
@@ -47,7 +51,7 @@ def _own_shard(p: Tensor, codes: Tensor, scales: Tensor, shards: HandShards) -> 
 
 
 def gathered_scales(states: list[tuple[Tensor, State]], shards: HandShards) -> list[State]:
-    """The entries that replace each state's scales. It gathers once in each group of shards."""
+    """The scales of all shards for each state, which takes a gather in each group of shards."""
     found: list[dict[str, list[_Shard]]] = [{} for _ in states]
     sharded_over: dict[Any, list[int]] = {}
     for index, (p, state) in enumerate(states):
@@ -65,6 +69,14 @@ def gathered_scales(states: list[tuple[Tensor, State]], shards: HandShards) -> l
         {name: _packed(each).to(state[name].device) for name, each in by_name.items()}
         for (_, state), by_name in zip(states, found, strict=True)
     ]
+
+
+def detach_codes(state: State) -> None:
+    """The saved scales are a copy, and would not fit codes that go on being trained."""
+    for key, stored in moments_in_blocks(state):
+        codes = stored.keys(key)[0]
+        state[codes] = state[codes].clone()
+        state.setdefault(key, PLACEHOLDER)
 
 
 def _sections(shape: tuple[int, ...]) -> list[int]:
@@ -111,23 +123,35 @@ def _unpacked(packed: Tensor, shape: tuple[int, ...]) -> Iterator[_Shard]:
         yield _Shard(tuple(start for start, _ in box), layout, own)
 
 
+def check(saved: Mapping[str, Any], where: str) -> None:
+    in_blocks = dict(moments_in_blocks(saved))
+    for key, stored in in_blocks.items():
+        codes, packed = (saved[name] for name in stored.keys(key))
+        are_tensors = isinstance(codes, Tensor) and isinstance(packed, Tensor)
+        if not are_tensors or packed.shape != (sum(_sections(codes.shape)),):
+            names = stored.keys(key)
+            raise ValueError(
+                f"In the checkpoint, {names[1]} of {where} does not fit {names[0]}. Load what "
+                "optimizer.state_dict() returned."
+            )
+    for key in {key for rule in RULES for key in rule.moments} - in_blocks.keys():
+        if type(saved.get(key)) is int and saved[key] == PLACEHOLDER:
+            raise ValueError(
+                f"The checkpoint has {key} of {where} in 8 bits, but lacks its codes or scales. A "
+                'distributed checkpoint brings them only to a run with state_dtype="int8". Load it '
+                "into such a run, and pass that optimizer's state_dict() to this one."
+            )
+
+
 def decoded(state: Mapping[str, Any]) -> State:
     """A saved state with such moments in fp32, under torch's keys, and sharded as their codes."""
     state = dict(state)
     for key, stored in moments_in_blocks(state):
-        names = stored.keys(key)
-        codes, packed = map(state.pop, names)
-        try:
-            scales = _scales_of_elements(codes, packed)
-        except (TypeError, ValueError, AttributeError, RuntimeError) as error:
-            raise ValueError(
-                f"In the checkpoint, {names[1]} does not fit {names[0]}. Load what "
-                "optimizer.state_dict() returned."
-            ) from error
-        # torch's own loader casts the codes to the weight's dtype, which holds them exactly.
-        values = stored.decode_elements(local(codes).to(stored.dtype), scales)
-        if state.get(key) is None:  # or it was assigned after the last step
-            state[key] = sharded_like(codes, values)
+        codes, packed = map(state.pop, stored.keys(key))
+        if not isinstance(state.get(key), Tensor):  # or it was assigned after the last step
+            # torch's own loader casts the codes to the weight's dtype, which holds them exactly.
+            shard, scales = local(codes).to(stored.dtype), _scales_of_elements(codes, packed)
+            state[key] = sharded_like(codes, stored.decode_elements(shard, scales))
     return state
 
 
@@ -154,19 +178,32 @@ def _scales_of_elements(codes: Tensor, packed: Tensor) -> Tensor:
     return result
 
 
-def entries_for(
-    p: Tensor, values: State, stored: moments.Stored, saved: Mapping[str, Any], shards: HandShards
-) -> State:
-    """The live entries for moments that have been loaded: as saved, if the blocks are the same."""
-    entries: State = moments.encoded(p, values, stored)
+def as_saved(
+    p: Tensor, saved: Mapping[str, Any], stored: moments.Stored, shards: HandShards
+) -> State | None:
+    """The live entries for a state whose blocks are this rank's own, which needs no decoding."""
+    if not stored or dict(moments_in_blocks(saved)) != stored:
+        return None
+    entries: State = {}
     for key, each in moments_in_blocks(saved):
-        if stored.get(key) != each or key in saved:
-            continue
-        codes, scales = each.keys(key)
-        own = _own_shard(p, entries[codes], entries[scales], shards)
-        saved_codes = shards.restore(p, saved[codes])  # on every rank, since it may gather
-        for shard in _unpacked(saved[scales], saved[codes].shape):
-            if shard.offset == own.offset and same_layout(shard.layout, own.layout):
-                local(entries[codes]).copy_(local(saved_codes))
-                entries[scales].copy_(shard.scales)
-    return entries
+        name, scales = each.keys(key)
+        codes = shards.restore(p, saved[name])  # on every rank, since it may gather
+        if not isinstance(saved.get(key), Tensor) and _is_sharded_like(p, codes):
+            own = _own_shard(p, p, saved[scales], shards)
+            for shard in _unpacked(saved[scales], saved[name].shape):
+                is_own = shard.offset == own.offset and same_layout(shard.layout, own.layout)
+                if is_own and _is_finite(each, shard.scales):
+                    entries[name] = torch.empty_like(p, dtype=each.dtype).copy_(codes)
+                    entries[scales] = shard.scales.to(local(p).device, copy=True)
+    return entries if len(entries) == 2 * len(stored) else None
+
+
+def _is_sharded_like(p: Tensor, codes: Tensor) -> bool:
+    placements = [getattr(each, "placements", None) for each in (p, codes)]
+    return codes.shape == p.shape and placements[0] == placements[1]
+
+
+def _is_finite(stored: BlockFormat, scales: Tensor) -> bool:
+    """Whether every code would be, under each of these scales."""
+    codes = torch.arange(256, device="cpu").to(stored.dtype)
+    return bool(stored.decode_elements(codes, scales.max()).isfinite().all())

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from amp_kit import formats
 from amp_kit.formats import HALF_DTYPES, Format, Mastered, Plain
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 # The master's key in a checkpoint. From the first step on it is in `optimizer.state` as well,
 # since torch.distributed.checkpoint loads only the keys that it finds there.
 MASTER = "master"
+STEP = "step"
 
 # By the parameter's id, which stays its own while the slot holds it. An attribute of the parameter
 # would end up in users' pickles, and a weak reference to it would stop torch from swapping it.
@@ -59,7 +61,8 @@ class Slot:
         self.sum = Sum(param)
         self.arrivals = Arrivals()
         self.skips: SkipCounter | None = None  # of the optimizer that trains it
-        self._noisy_stores = 0
+        self.optimizer: weakref.ref[Optimizer] | None = None  # likewise
+        self._noisy_stores = 0, 0  # the step count at the last one, and how many have come at it
         self.is_released = False  # by `revert`
         _slots[id(param)] = self
 
@@ -68,7 +71,7 @@ class Slot:
         self.arrivals.stop()
         if slot_of(self.param) is self:
             del _slots[id(self.param)]
-        self.is_released, self.skips = True, None
+        self.is_released, self.skips, self.optimizer = True, None, None
         self.conversion.displaced.pop(self, None)
         self.format, self.master, self._widened = Plain(self.param.dtype), None, None
 
@@ -159,12 +162,18 @@ class Slot:
             self.fit()
 
     def _noise_for(self, values: Tensor, stored: Format) -> Tensor | None:
-        """Rounded to nearest, small writes would never count."""
-        if not stored.needs_noise:
+        """Rounded to nearest, small writes would never count.
+
+        It is drawn from what replicas and a resumed run agree on. One rank may read alone.
+        """
+        if not stored.needs_noise or stored.decode(*stored.encode(values)).equal(values):
             return None
-        self._noisy_stores += 1
-        count = values.new_full((), -self._noisy_stores)  # apart from the steps' counts
-        return rounding_noise(values, count)
+        optimizer = self.optimizer and self.optimizer()
+        steps = int(optimizer.state.get(self.param, {}).get(STEP, 0)) if optimizer else 0
+        stores = self._noisy_stores[1] + 1 if self._noisy_stores[0] == steps else 1
+        self._noisy_stores = steps, stores
+        seed = -((steps * 1021 + stores) % 2**31)  # negative, to be apart from the steps' seeds
+        return rounding_noise(values, values.new_full((), seed, dtype=torch.int32))
 
     def expect(self, values: Tensor) -> None:
         """`values` are about to be copied into the weight. Keep the bits that it will lose."""

@@ -75,7 +75,7 @@ struct UsualFormats<Update<Rule>> {
   using All =
       Codes<kWith<Fp32, Fp32>, kWith<Fp16, Mastered<Fp16>>, kWith<Bf16, Mastered<Bf16>>,
             kWith<Bf16, Split>, kWith<Bf16, Stochastic>, kWith<Bf16, Stochastic, Stochastic>,
-            kInt8<Split>, kInt8<Split8>, kInt8<Stochastic>>;
+            kInt8<Mastered<Bf16>>, kInt8<Split>, kInt8<Split8>, kInt8<Stochastic>>;
 };
 
 // Its products take the time.

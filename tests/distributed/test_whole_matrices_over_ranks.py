@@ -14,8 +14,8 @@ import amp_kit
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-# Every shard is under the size for 8 bits, cuts through blocks, and of the last some are empty.
-SHAPES = (67, 65), (67, 65), (1, 4099)
+# Every shard is under the size for 8 bits, cuts through blocks, and of the last two some are empty.
+SHAPES = (67, 65), (67, 65), (1, 4099), (700, 7)
 WORLDS = {"one": 1, "replicas": 2, "rows": 2, "columns": 2, "hand": 2, "stacked": 2, "both": 4}
 
 

@@ -96,7 +96,7 @@ def test_the_checkpoint_holds_a_byte_for_each_moment_and_says_so(rig):
     order, cuts, scales, spare = state["exp_avg_scales"].split([2, 42, 65, 1030])
     assert order.tolist() == [0, 1] and cuts.tolist() == [0x80, 0x04] + [0] * 40
     assert scales.all() and not spare.any()
-    assert "exp_avg" not in state and small["exp_avg"].dtype == torch.float32
+    assert state["exp_avg"] == 8 and small["exp_avg"].dtype == torch.float32
     assert dict(saved["param_groups"][0]["amp_kit"])["version"] == 2
 
 
@@ -152,15 +152,50 @@ def test_a_distributed_checkpoint_resumes(rig, flatten, tmp_path):
     dcp.load(saved := state(resumed), checkpoint_id=tmp_path)
     distributed.set_optimizer_state_dict(resumed.model, resumed.opt, saved["opt"], options=options)
     assert_identical(resumed.train([3]).snapshot(), run.train([3]).snapshot())
-    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*exp_avg"):
-        dcp.load(state(rig.build(model(), ADAMW)), checkpoint_id=tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is:UserWarning")
+@pytest.mark.parametrize(
+    ("old", "new", "error", "message"),
+    [
+        (INT8, {}, ValueError, 'only to a run with state_dtype="int8"'),
+        ({}, INT8, dcp.CheckpointException, "exp_avg"),
+    ],
+)
+def test_a_partial_load_between_formats_is_refused(rig, old, new, error, message, tmp_path):
+    """It passes over missing keys, which would leave the moments at zero."""
+    source, run = started(rig, **old), rig.build(model(), ADAMW, **new)
+    dcp.save(distributed.get_optimizer_state_dict(source.model, source.opt), checkpoint_id=tmp_path)
+    saved = distributed.get_optimizer_state_dict(run.model, run.opt)
+    with pytest.raises(error, match=message):
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        dcp.load(saved, checkpoint_id=tmp_path, planner=planner)
+        distributed.set_optimizer_state_dict(run.model, run.opt, saved)
+
+
+@pytest.mark.parametrize("rule", ["sgd", "lion", "muon"])
+def test_an_optimizer_that_cannot_read_the_codes_fails_and_does_not_start_afresh(rig, rule):
+    saved = started(rig, RULES[rule], **INT8).snapshot()
+    for group in saved["opt"]["param_groups"]:
+        del group["amp_kit"]  # by which amp_kit would come to its aid
+    plain = rig.plain(model(), RULES[rule]).load(saved)
+    with pytest.raises((AttributeError, TypeError, RuntimeError)):
+        plain.train([3])
+
+
+def test_saved_codes_stay_with_their_scales_while_the_run_goes_on(rig):
+    run = started(rig, **INT8)
+    saved, expected = run.opt.state_dict(), moments_of(run)
+    run.step(64, 64, 64)
+    run.opt.load_state_dict(saved)
+    assert_identical(moments_of(run)[:2], expected[:2])
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state.pop("exp_avg_scales"), "lacks exp_avg"),
-        (lambda state: state.update(exp_avg_scales=()), "exp_avg_scales does not fit"),
+        (lambda state: state.pop("exp_avg_scales"), "lacks its codes or scales"),
+        (lambda state: state.update(exp_avg_scales=()), "exp_avg_scales of .* does not fit"),
         (lambda state: state.update(exp_avg_scales=torch.ones(65)), "does not fit"),
         (lambda state: state.update(exp_avg_int8=state["exp_avg_int8"].t()), "has shape"),
         (lambda state: state["exp_avg_sq_scales"][44:].fill_(241), "holds NaN"),

@@ -212,3 +212,26 @@ def test_bf16_moments_serve_a_weight_with_gaps():
         weights.append(model[0])
     torch.testing.assert_close(*weights)
     assert weights[0].min().item() == pytest.approx(0.997, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["split8", "stochastic"])
+def test_the_noise_of_small_writes_is_the_same_after_a_resume_or_a_lone_read(rig, name):
+    def go_on(run, seeds):
+        for seed in seeds:
+            run.train([seed])
+            with amp_kit.full_precision(run.model), torch.no_grad():
+                run.model[0].mul_(0.999)
+        return run
+
+    run = go_on(rig.build(matrices(), lr=0.01, **FORMATS[name]), range(2))
+    resumed = rig.build(zeros(), **FORMATS[name]).load(run.snapshot())
+    with amp_kit.full_precision(resumed.model):
+        pass
+    assert_identical(go_on(resumed, [2, 3]).snapshot(), go_on(run, [2, 3]).snapshot())
+
+
+def test_an_optimizer_that_has_loaded_a_master_without_moments_can_be_copied(rig):
+    run = rig.build(matrices(), torch.optim.Adam, lr=0.1)
+    run.step(1, None)
+    twin = copy.deepcopy(rig.build(zeros(), torch.optim.Adam).load(run.snapshot()))
+    assert_identical(twin.train([0]).snapshot(), run.train([0]).snapshot())

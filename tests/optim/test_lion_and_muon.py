@@ -77,7 +77,8 @@ def test_muon_follows_torchs(either_rig, backend, widening, options):
 def test_muon_takes_every_master_format(device, masters):
     run, reference = Rig(device, torch.bfloat16).pair(layers(), MUON, master_weights=masters)
     assert_same_update(run.train(range(3)), reference.train(range(3)))
-    assert all(state.get("step", 3) == 3 for state in run.opt.state.values())
+    if masters in ("split8", "stochastic"):  # both stages draw noise from it
+        assert all(state["step"] == 3 for state in run.opt.state.values())
 
 
 def test_muon_clips_skips_and_leaves_out_a_weight_without_a_gradient(half_rig):
