@@ -162,8 +162,10 @@ ENTRANTS = {
     ),
     "amp_kit": Entrant(ours, moved=30),
     "amp_kit split": Entrant(partial(ours, master_weights="split"), moved=28),
+    "amp_kit split8": Entrant(partial(ours, master_weights="split8"), moved=26),
     "amp_kit stochastic": Entrant(_stochastic, 0.1, moved=24),
     "amp_kit 8 bytes": Entrant(partial(_stochastic, state_dtype=torch.bfloat16), 0.1, moved=16),
+    "amp_kit int8": _int8("fp32", 5),  # the mean of 4 bytes read and 6 written
     "amp_kit int8 split": _int8("split", 4),
     "amp_kit int8 split8": _int8("split8", 3),
     "amp_kit int8 stochastic": _int8("stochastic", 2),

@@ -5,6 +5,7 @@ import struct
 import torch
 
 from amp_kit._torch import tree_leaves
+from amp_kit.formats.base import block_count
 from amp_kit.ops import abi
 from amp_kit.ops.kernels.judge import JUDGE
 
@@ -27,8 +28,10 @@ def buffers_of(table, formats, addresses, args):
         data = [first, *row[abi.ROW_HEADER + 1 :]]
         for address, width, mask in zip(data, widths, table.kernel.accepts, strict=True):
             if first and address > 1 << 20:  # anything less is an offset into scratch memory
-                is_count = not width and mask & abi.APART == abi.APART
-                note(address, 4 if is_count else width * row[abi.SIZE])
+                is_apart = mask & abi.APART == abi.APART and table.kernel is not JUDGE
+                # What is apart is a step count, or else has a scale for each block.
+                count = block_count(row[abi.SIZE]) if is_apart else row[abi.SIZE]
+                note(address, 4 if is_apart and not width else width * count)
     return {address: size for address, size in found.items() if address}
 
 
