@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.rules import rule_for
 from amp_kit.step.exchange import running_exchanges
@@ -27,7 +28,7 @@ def watch_plain_optimizers() -> None:
 
 @functools.cache
 def _install_hook() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_pre_hook(_torch.outside_compile(_before_step))
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:

@@ -266,3 +266,14 @@ def test_replaced_forward_and_a_lone_part_compile_whole(mode):
     x = torch.randn(3, 4)
     for each in (model, model.linear):
         assert_identical(torch.compile(each, **counting([]))(x), each(x))
+
+
+def test_an_unrelated_optimizer_can_still_be_compiled():
+    """A conversion leaves a hook before every optimizer's step."""
+    amp_kit.convert(model := nn.Linear(2, 2), torch.optim.SGD(model.parameters()))
+    weight, graphs = nn.Parameter(torch.ones(3)), []
+    weight.grad = torch.ones(3)
+    plain = torch.optim.SGD([weight], lr=0.25)
+    step = torch.compile(lambda: plain.step(), backend=lambda g, _: graphs.append(g) or g)
+    step(), step()
+    assert weight.tolist() == [0.5] * 3 and graphs
