@@ -58,6 +58,8 @@ struct Update : SumsParts {
   }
 
  private:
+  AMP_INLINE Column weight() const { return Column(row, 1); }
+
   template <class Stored>
   AMP_INLINE Stored moment(int k) const {
     return Stored(row, 3 + 2 * k);
@@ -66,20 +68,17 @@ struct Update : SumsParts {
   // Each value takes other bits of the noise, or their errors would go together.
   static constexpr AMP_INLINE u32 noise_shift(int k) { return k == 0 ? 8 : 16; }
 
-  // Stores the new weight. Gives the new moments, and returns the noise to round them with.
+  // Returns the new weight. It also gives the new moments, and the noise to round them all with.
   template <class L, class Stored>
-  AMP_INLINE typename L::U advance(i64 i, typename L::F (&moments)[kMoments], int count,
-                                   bool needs_noise) const {
-    const Column weight(row, 1);
+  AMP_INLINE typename L::F advance(i64 i, typename L::F (&moments)[kMoments], int count,
+                                   typename L::U& noise, bool needs_noise) const {
     const auto g = PlainColumn(row, 0).load<L>(i) * factor;
-    const auto w = weight.load<L>(i);
+    const auto w = weight().template load<L>(i);
     AMP_UNROLL
     for (int k = 0; k < kMoments; ++k) moments[k] = moment<Stored>(k).template load<L>(i);
     // From what replicas and a resumed run agree on. The value keeps alike tensors apart.
-    typename L::U noise{};
     if (needs_noise) noise = scramble((L::places() + (u32(i) + scramble(step))) ^ L::bits(w));
-    weight.store<L>(i, rule.template apply<L>(w, g, moments, count), noise);
-    return noise;
+    return rule.template apply<L>(w, g, moments, count);
   }
 
   AMP_INLINE int moments_in_use() const {
@@ -92,14 +91,16 @@ struct Update : SumsParts {
   template <class L>
   AMP_INLINE void by_elements(i64 begin, i64 end, i64 stride) const {
     const int count = moments_in_use();
-    const bool needs_noise = Column(row, 1).needs_noise() || moment<Column>(0).needs_noise();
+    const bool needs_noise = weight().needs_noise() || moment<Column>(0).needs_noise();
     for (i64 i = begin; i < end; i += stride) {
       typename L::F moments[kMoments];
-      const auto noise = advance<L, Column>(i, moments, count, needs_noise);
+      typename L::U noise{};
+      const auto w = advance<L, Column>(i, moments, count, noise, needs_noise);
       AMP_UNROLL
       for (int k = 0; k < kMoments; ++k) {
         moment<Column>(k).template store<L>(i, moments[k], noise >> noise_shift(k));
       }
+      weight().template store<L>(i, w, noise);
     }
   }
 
@@ -115,7 +116,8 @@ struct Update : SumsParts {
       for (int p = 0; p < kPieces; ++p) {
         if (first + p * kGap >= end) break;
         typename L::F next[kMoments];  // in registers, which `moments` on a CPU is not
-        noise[p] = advance<L, BlockColumn>(first + p * kGap, next, count, true);
+        const auto w = advance<L, BlockColumn>(first + p * kGap, next, count, noise[p], true);
+        weight().template store<L>(first + p * kGap, w, noise[p]);
         AMP_UNROLL
         for (int k = 0; k < kMoments; ++k) {
           if (k < count) moments[p][k] = next[k];
