@@ -22,6 +22,7 @@ FP16Optimizer(optimizer, grad_scaler, verbose=False, clip_grad_norm=0, dp_proces
     mp_process_group=None)
 GradScaler(device='cuda', init_scale=65536.0, growth_factor=2.0, backoff_factor=0.5,
     growth_interval=2000, enabled=True, groups=None)
+Lion(params, lr=0.0001, betas=(0.9, 0.99), weight_decay=0.0)
 NonFiniteError
 ParallelGroups(tensor=None, pipeline=None, data=None)
 VocabParallelCrossEntropyLoss(group=None, vocab_size=None, ignore_index=-100, reduction='mean',

@@ -81,7 +81,7 @@ def faults(program, architecture, directory):
     if not loads or loads % group_loads or loads * group_stores != stores * group_loads:
         found.append(f"{loads} wide loads and {stores} wide stores")
     widths = [
-        Counter(each.rpartition(".")[2] for each in re.findall(r"\b(?:LD|ST)G?\.E\S*", loop))
+        Counter(re.findall(r"\b(?:LD|ST)G?\.E(?:\.(128|64|[US]\d+))?", loop))
         for loop in cubin.loops(listing)
         if not any(cubin.loops(loop))
     ]
