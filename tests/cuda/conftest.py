@@ -4,6 +4,7 @@ from cuda_rig import stand_in
 from cuda_rig.on_host import HostBackend
 
 from amp_kit.ops import backend
+from amp_kit.ops.cuda import compiler
 
 
 @pytest.fixture(autouse=True)
@@ -25,5 +26,8 @@ def driver(monkeypatch):
     monkeypatch.setattr(backend, "CpuBackend", lambda isa: HostBackend())
     monkeypatch.setattr(backend, "_choices", {})
     monkeypatch.setenv("AMP_KIT_BACKEND", "native")
+    # The stand-in reads only names and signatures from an image, so it need not be optimized.
+    options = compiler._options
+    monkeypatch.setattr(compiler, "_options", lambda *x: [*options(*x), "--Ofast-compile=max"])
     yield library.driver
     assert not library.driver.misuses, library.driver.misuses[0]

@@ -54,20 +54,21 @@ def check_average(device):
 
 
 def check_lean_rules(device):
-    """Moments in 8 bits, aligned and not, against the same rule on fp32 moments."""
-    start = [torch.randn(3, CHUNK // 2 + 5, device=device) for _ in range(2)]
+    """Moments in 8 bits, with gradients that are aligned and not, against the plain optimizer."""
+    start = torch.randn(2, 3, 1373, device=device)
+    options = {"dtype": "bf16", "master_weights": "split8", "state_dtype": "int8"}
     for rule in (torch.optim.AdamW, amp_kit.Lion, partial(torch.optim.Muon, ns_steps=1)):
-        moves = []
-        for options in ({}, {"master_weights": "split8", "state_dtype": "int8"}):
-            model = torch.nn.ParameterList(x.clone() for x in start)
-            opt = amp_kit.convert(model, rule(model.parameters(), lr=1), dtype="bf16", **options)[1]
-            for step in (1, 2):
-                for offset, (p, x) in enumerate(zip(model, start, strict=True)):
-                    memory = p.new_empty(offset + p.numel())
-                    p.grad = memory[offset:].view_as(p).copy_(x.roll(step))
-                opt.step()
-            moves.append(torch.stack(list(map(opt.master, model))) - torch.stack(start))
-        assert (moves[1] - moves[0]).norm() < 0.1 * moves[0].norm()
+        model, plain = (torch.nn.ParameterList(x.clone() for x in start) for _ in "ab")
+        opt = amp_kit.convert(model, rule(model.parameters(), lr=1), **options)[1]
+        plain_opt = rule(plain.parameters(), lr=1)
+        for step in (1, 2):
+            for offset, (p, twin) in enumerate(zip(model, plain, strict=True)):
+                memory = p.new_empty(offset + p.numel())
+                p.grad = memory[offset:].view_as(p).copy_(start[offset].roll(step))
+                twin.grad = p.grad.float()
+            opt.step(), plain_opt.step()
+        ours, theirs = torch.stack(list(map(opt.master, model))), torch.stack(list(plain))
+        assert (ours - theirs).norm() < 0.1 * (theirs - start).norm()
 
 
 def main(device):

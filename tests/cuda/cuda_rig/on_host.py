@@ -14,6 +14,7 @@ import torch
 from amp_kit.ops import backend
 from amp_kit.ops.cuda import backend as cuda_backend
 from amp_kit.ops.cuda.catalog import USUAL_PROGRAMS
+from amp_kit.ops.kernels.update import Update
 
 from . import build
 
@@ -24,6 +25,8 @@ KERNELS = {program.kernel.name: program.kernel for program in USUAL_PROGRAMS}
 def _library(name):
     # Without unique symbols, or the libraries would share the statics of device.h.
     flags = ["-O1", "-fno-gnu-unique", *build.SHARED]
+    if isinstance(KERNELS[name], Update):  # every format inlined would take long to compile
+        flags.append("-Dalways_inline=unused")
     return ctypes.CDLL(str(build.emulation_of(KERNELS[name], ["fibers.cpp"], flags)))
 
 
