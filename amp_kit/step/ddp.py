@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from amp_kit import _torch
 from amp_kit._stored import Stored
+from amp_kit.formats.base import dense_strides
 from amp_kit.parallel.wrappers import AVERAGED_TOO_LATE, weights_to_be_synced
 from amp_kit.step.slot import slot_of
 from amp_kit.step.sums import Sum
@@ -74,7 +75,7 @@ def _average(group: Any, bucket: Any) -> torch.futures.Future[Tensor]:
         for p, grad in zip(bucket.parameters(), bucket.gradients(), strict=True):
             if (keeper := _sum_of(p)) is not None:
                 # The bucket holds each gradient in its weight's order in memory.
-                start, strides = grad.storage_offset(), torch.empty_like(p, device="meta").stride()
+                start, strides = grad.storage_offset(), dense_strides(p)
                 total = sums.as_strided(p.shape, strides, start - shown.storage_offset())
                 total.copy_(keeper.total(shown.as_strided(p.shape, strides, start)))
                 kept.append((keeper, total))

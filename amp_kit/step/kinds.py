@@ -1,6 +1,7 @@
 """Which kernel a fused rule needs for a weight, and the state that the kernel works on."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -31,11 +32,16 @@ def check_servable(optimizer: Optimizer, recipe: Recipe, dtypes: set[torch.dtype
             'weights, or master_weights="fp32".'
         )
     if (lean or recipe.state_dtype != torch.float32) and rule_for(optimizer) is None:
-        *others, last = (kind.__name__ for rule in RULES for kind in rule.optimizers)
-        raise ValueError(
-            f"{option} needs exactly {', '.join(others)} or {last}, not "
-            f"{type(optimizer).__name__}. Use one of them, or leave the option out."
-        )
+        raise ValueError(f"{option} {needs_one_of(RULES, optimizer)}")
+
+
+def needs_one_of(rules: Iterable[Rule], optimizer: Optimizer) -> str:
+    """The end of a sentence that refuses an option for this optimizer."""
+    *others, last = (kind.__name__ for rule in rules for kind in rule.optimizers)
+    return (
+        f"needs exactly {', '.join(others)} or {last}, not {type(optimizer).__name__}. "
+        "Use one of them, or leave the option out."
+    )
 
 
 @functools.cache

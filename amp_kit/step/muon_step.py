@@ -77,14 +77,13 @@ class MuonStepper(FusedStepper):
 
     def _apply(self, reading: Reading, verdict: Tensor) -> None:
         kinds = {slot: batch.kind for batch in reading.plan.batches for slot in batch.slots}
+        kinds |= {slot: kind for (kind, _, _), slots in self._loose.items() for slot in slots}
         unscaled = verdict.clone()
         unscaled[FACTOR].fill_(1)
         for stack in self._stacks():
             by_kind = defaultdict(list)
             for slot in stack.slots:
-                kind = kinds.get(slot) or self._prepare(slot, stack.group)
-                assert kind is not None
-                by_kind[kind].append(slot)
+                by_kind[kinds[slot]].append(slot)
             settings = self._rule.settings(stack.group)
             directions: dict[Slot, Tensor] = {}
             for kind, slots in by_kind.items():

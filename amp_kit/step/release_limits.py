@@ -11,6 +11,7 @@ from amp_kit import _torch
 from amp_kit.parallel import wrappers
 from amp_kit.recipe import HELD_TWICE
 from amp_kit.rules import RULES, rule_for
+from amp_kit.step.kinds import needs_one_of
 from amp_kit.step.slot import slot_of
 
 # The steppers that have had a gradient, and whose step() has not come yet.
@@ -46,13 +47,8 @@ def check_releasable(models: list[nn.Module], optimizers: list[Optimizer]) -> No
     for optimizer in optimizers:
         rule = rule_for(optimizer)
         if rule is None or not rule.is_elementwise:
-            served = [rule for rule in RULES if rule.is_elementwise]
-            *others, last = (kind.__name__ for rule in served for kind in rule.optimizers)
-            raise ValueError(
-                f"release_grads steps a few weights at a time, which needs exactly "
-                f"{', '.join(others)} or {last}, not {type(optimizer).__name__}. Use one of them, "
-                "or leave the option out."
-            )
+            needs = needs_one_of((each for each in RULES if each.is_elementwise), optimizer)
+            raise ValueError(f"release_grads steps a few weights at a time, which {needs}")
         params = [p for group in optimizer.param_groups for p in group["params"]]
         if any(slot is not None and slot.is_trained for slot in map(slot_of, params)):
             raise ValueError(HELD_TWICE)
