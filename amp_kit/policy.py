@@ -44,7 +44,8 @@ class Policy:
     cast_inputs: bool = True  # where the weights are half
     outputs: torch.dtype | None = torch.float32
     scales_fp16: bool = True
-    dynamic_scaler: Callable[..., BaseGradScaler] = DynamicGradScaler
+    dynamic_scaler: Callable[..., DynamicGradScaler] = DynamicGradScaler
+    heeds_losses: bool = False  # other libraries' scales back off whatever the loss was
 
     def scaler(self, loss_scale: LossScaleOption, dtype: torch.dtype) -> BaseGradScaler:
         if loss_scale is None:
@@ -57,7 +58,10 @@ class Policy:
                 'Pass "dynamic", or amp_kit.DynamicGradScaler(...) with its settings.'
             )
         if _tidy(loss_scale) == "dynamic":
-            return self.dynamic_scaler()
+            scaler = self.dynamic_scaler()
+            if self.heeds_losses:
+                scaler._heed_losses()
+            return scaler
         if isinstance(loss_scale, str):
             hint = _checks.unknown("loss_scale", loss_scale, ["dynamic"])
             raise ValueError(f"{hint} A number or a scaler object also works.")
@@ -83,7 +87,7 @@ _TORCH_SCALER = partial(DynamicGradScaler, growth_interval=2000, hysteresis=1)
 _APEX = Policy(dynamic_scaler=partial(_TORCH_SCALER, max_scale=2**24))
 _MODES = {
     "torch": Policy(weights="as given", autocast=True, dynamic_scaler=_TORCH_SCALER),
-    "naive": Policy(),
+    "naive": Policy(heeds_losses=True),
 }
 _OPT_LEVELS = {
     "O0": replace(_APEX, weights="fp32", masters=False, scales_fp16=False),

@@ -24,6 +24,9 @@ def scale_value(name: str, value: object) -> float:
 class BaseGradScaler(ABC):
     """A loss scale. A subclass changes the tensor `self._scale` in `update`."""
 
+    # A mode's own scaler may heed the loss. This is then the sum of those since its last update.
+    _losses: Tensor | None = None
+
     @_checks.explains_keywords
     def __init__(self, initial_scale: float, verbose: bool = False) -> None:
         value = scale_value("initial_scale", initial_scale)
@@ -112,9 +115,13 @@ class DynamicGradScaler(BaseGradScaler):
         if self._verbose and self._scale.item() != before:
             print(f"amp_kit: the loss scale went from {before} to {self._scale.item()}")
 
+    def _heed_losses(self) -> None:
+        """From now on, a step whose loss was inf or NaN leaves the scale as it is."""
+        self._losses = torch.zeros_like(self._scale)
+
     def _schedule(self) -> Schedule:
         factors, limits = (self._growth_factor, self._backoff_factor), (self._min, self._max)
-        state = self._scale, self._clean_steps, self._overflows
+        state = self._scale, self._clean_steps, self._overflows, self._losses
         return Schedule(*state, *factors, *limits, self._growth_interval, self._hysteresis)
 
     def state_dict(self) -> dict[str, Any]:

@@ -43,7 +43,7 @@ struct Number {
 };
 
 // The places in a step's verdict, which is a vector of doubles.
-enum Verdict { kFactor, kSkip, kNorm, kScale, kNextScale, kSkipsInARow, kSkipsInAll };
+enum Verdict { kFactor, kSkip, kNorm, kScale, kNextScale, kLastApplied, kSkipsInAll };
 
 template <class... Each>
 struct List {};

@@ -5,6 +5,7 @@ import inspect
 import itertools
 import operator
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -260,6 +261,11 @@ def backward_id() -> int:
     return int(torch._C._current_graph_task_id())
 
 
+def is_autograds_thread() -> bool:
+    """It has one for each GPU. Python knows only that it did not start them."""
+    return isinstance(threading.current_thread(), threading._DummyThread)
+
+
 def is_in_compiled_autograd() -> bool:
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(getattr(module, "in_compiled_autograd_region", False))
@@ -307,6 +313,11 @@ def ddp_is_customized(ddp: Any, own_hook: type) -> bool:
     averages = ddp_has_comm_hook(ddp) and origins != {own_hook.__module__}
     hooks = averages or ddp._forward_hooks or before
     return bool(hooks or ddp.mixed_precision or ddp._delay_all_reduce_params)
+
+
+def ddp_allows_uneven_inputs(ddp: Any) -> bool:
+    """From its first `join` on."""
+    return bool(ddp._join_config.enable)
 
 
 def is_shard_hidden_by_ddp(p: Tensor) -> bool:

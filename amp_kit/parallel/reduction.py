@@ -56,6 +56,11 @@ class Reduction:
     def has_groups(self) -> bool:
         return bool(self._averaged or self._summed)
 
+    @property
+    def size(self) -> int:
+        """How many ranks a total is over."""
+        return math.prod(map(size_of, (*self._averaged, *self._summed)))
+
     def shares(self) -> list[int]:
         """For each parameter, how many times its term counts in what `sum` is given."""
         return list(map(self._shards, self._params))

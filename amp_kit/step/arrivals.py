@@ -67,7 +67,7 @@ class Arrivals:
     def _on_accumulated(self, p: Tensor) -> None:
         for reference in tuple(self._listeners):
             listener = reference()
-            if listener is not None and listener.loss_scale.in_backward:
+            if listener is not None and listener.loss_scale.passes.include_this_one():
                 continue
             if listener is None or not listener.on_accumulated(p):
                 self._listeners.pop(reference, None)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.parallel.groups import is_distributed, is_pipelined
 from amp_kit.parallel.shards import largest_here, scale_into, settle_gradients, writable_gradients
@@ -17,6 +18,7 @@ from amp_kit.step.arrivals import Claimant
 from amp_kit.step.conversion import Conversion
 from amp_kit.step.loss_scale import LossScale
 from amp_kit.step.misuse import MisuseGuard
+from amp_kit.step.passes import bookkeeping
 from amp_kit.step.skips import NamedNorms
 from amp_kit.step.slot import Slot
 
@@ -51,13 +53,13 @@ class Gradients:
         self.epoch = 0  # goes up with each step, zero_grad and announced backward pass
         self._enter(Phase.TRUE)  # any that exist come from before the conversion
         self.mark_spent()
-        loss_scale.members.add(self)
+        loss_scale.join(self)
 
     def _enter(self, phase: Phase, carried: Tensor | None = None) -> None:
         self.phase = phase
         self.epoch += 1
         self._carried = carried  # None: they are true, or there are none
-        self._first_spent: weakref.ref[Tensor] | None = None
+        self._first_spent: tuple[weakref.ref[Tensor], int] | None = None  # with its version
         self.backward_scale: Tensor | None = None  # what they were computed with, if known
         self.overflowed: Tensor | None = None  # as found before any clipping could hide it
         self.norm_before_clipping: Tensor | None = None
@@ -103,8 +105,8 @@ class Gradients:
         """Makes them fit to be used."""
         self.guard.refuse_strays()
         if self._first_spent is not None:
-            first = self._first()
-            if first is None or first is not self._first_spent():
+            first, (spent, writes) = self._first(), self._first_spent
+            if first is None or first is not spent() or _writes_to(first) != writes:
                 self._enter(Phase.EMPTY)  # put there by hand since the last step
         self.guard.warn_of_edits()
         for slot in self._slots if self._keeps_sums else ():
@@ -211,7 +213,7 @@ class Gradients:
             self._enter(Phase.EMPTY)
         else:
             self._enter(Phase.SPENT, self._carried)
-            self._first_spent = weakref.ref(first)
+            self._first_spent = weakref.ref(first), _writes_to(first)
 
     def mark_zeroed(self) -> None:
         self.guard.forget_strays()
@@ -225,9 +227,9 @@ class Gradients:
         if self.loss_scale.is_one():
             self.phase = Phase.SPENT if self.phase is Phase.SPENT else Phase.TRUE
             self._carried = None
-        self.loss_scale.members.discard(self)
+        self.loss_scale.leave(self)
         self.loss_scale = loss_scale
-        loss_scale.members.add(self)
+        loss_scale.join(self)
 
     def begin_backward(self, scale: Tensor) -> None:
         """Bring any gradients that are there to the scale of those to be added."""
@@ -265,19 +267,21 @@ class Gradients:
         return groups
 
     def _stop_hearing(self, slots: Iterable[Slot]) -> None:
-        self._unheard += slots
-        if self._unheard:
-            LossScale.not_listening.add(self)
+        with bookkeeping:
+            self._unheard += slots
+            if self._unheard:
+                LossScale.not_listening.add(self)
 
     def listen(self) -> None:
         """Have each parameter report the backward passes that reach it."""
-        unheard, self._unheard = self._unheard, []
-        for slot in unheard:
-            slot.arrivals.listen(slot.param, self, early=self._pipelined)
-        LossScale.not_listening.discard(self)
+        with bookkeeping:
+            unheard, self._unheard = self._unheard, []
+            for slot in unheard:
+                slot.arrivals.listen(slot.param, self, early=self._pipelined)
+            LossScale.not_listening.discard(self)
 
     def on_arriving(self) -> None:
-        if self._pipelined and not self.loss_scale.in_backward:
+        if self._pipelined and not self.loss_scale.passes.include_this_one():
             self.guard.note_unannounced()
             if self.backward_scale is None or self._are_true:
                 self.begin_backward(self.loss_scale.current())
@@ -289,7 +293,7 @@ class Gradients:
                 self._enter(Phase.EMPTY)
             return True
         # Once is enough from here on, so an optimizer that is no longer used is soon left alone.
-        if not self.loss_scale.is_one() or self.loss_scale.in_a_scaled_backward():
+        if not self.loss_scale.is_one() or LossScale.passes_of_any.include_this_id():
             self.guard.note_stray(p)
             self._unheard.append(self.slot(p))
             return False
@@ -298,6 +302,10 @@ class Gradients:
             self.begin_backward(self.loss_scale.current())
         self._stop_hearing([self.slot(p)])
         return False
+
+
+def _writes_to(grad: Tensor) -> int:
+    return 0 if grad.is_inference() else _torch.version(grad)
 
 
 class _NoGraph(torch.autograd.Function):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar, Protocol
@@ -13,7 +14,9 @@ from torch import Tensor
 from amp_kit import _torch
 from amp_kit._stored import Stored
 from amp_kit.ops.kernels.judge import Schedule
+from amp_kit.parallel.shards import local
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler, DynamicGradScaler
+from amp_kit.step.passes import Passes, bookkeeping, for_this_pass
 
 _SCALED = "_amp_kit_scaled"
 _NODES_SEARCHED = 12
@@ -36,12 +39,12 @@ class LossScale(Stored, kind="loss scale"):
 
     # An optimizer at scale 1 does without hooks, until a scaled gradient could reach it.
     not_listening: ClassVar["weakref.WeakSet[Member]"] = weakref.WeakSet()
-    _latest_scaled_backward: ClassVar[int | None] = None
+    passes_of_any: ClassVar[Passes] = Passes()  # those from a loss that any optimizer scaled
 
     def __init__(self, scaler: BaseGradScaler) -> None:
         self.scaler = scaler
-        self.members: weakref.WeakSet[Member] = weakref.WeakSet()
-        self.in_backward = False
+        self._members: weakref.WeakSet[Member] = weakref.WeakSet()
+        self.passes = Passes()  # those that carry this scale
         self.last_loss: Tensor | None = None
         # Who has stepped in this round, and whether that step overflowed.
         self._round: weakref.WeakKeyDictionary[Member, Tensor] = weakref.WeakKeyDictionary()
@@ -60,20 +63,39 @@ class LossScale(Stored, kind="loss scale"):
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, state["scaler"])
 
+    @property
+    def members(self) -> list[Member]:
+        with bookkeeping:
+            return list(self._members)
+
+    @property
+    def losses(self) -> Tensor | None:
+        """Not finite if a loss since the scale's last move was not. None if it heeds none."""
+        return self.scaler._losses
+
+    def join(self, member: Member) -> None:
+        with bookkeeping:
+            self._members.add(member)
+
+    def leave(self, member: Member) -> None:
+        with bookkeeping:
+            self._members.discard(member)
+
     def current(self, device: torch.device | None = None) -> Tensor:
         """The scale. It is the same object for as long as the scale cannot have changed.
 
         Only for use within an iteration: a CUDA graph would keep a copy from before its capture.
         """
-        if device is not None and device != self.scaler._scale.device:
-            with torch.inference_mode(False):
-                self.scaler._move_to(device)
-        live, snapshot = self.scaler._scale, self._snapshot
-        if snapshot is None or snapshot[0] is not live or snapshot[1] != _torch.version(live):
-            with torch.inference_mode(False):
-                value = self.scaler.scale.reshape(()).float()
-            self._is_one = type(self.scaler) is ConstantGradScaler and value.item() == 1
-            snapshot = self._snapshot = live, _torch.version(live), value
+        with bookkeeping:
+            if device is not None and device != self.scaler._scale.device:
+                with torch.inference_mode(False):
+                    self.scaler._move_to(device)
+            live, snapshot = self.scaler._scale, self._snapshot
+            if snapshot is None or snapshot[0] is not live or snapshot[1] != _torch.version(live):
+                with torch.inference_mode(False):
+                    value = self.scaler.scale.reshape(()).float()
+                self._is_one = type(self.scaler) is ConstantGradScaler and value.item() == 1
+                snapshot = self._snapshot = live, _torch.version(live), value
         return snapshot[2]
 
     def is_one(self) -> bool:
@@ -82,11 +104,6 @@ class LossScale(Stored, kind="loss scale"):
             return False
         self.current()
         return self._is_one
-
-    @classmethod
-    def in_a_scaled_backward(cls) -> bool:
-        """Whether the running backward pass comes from a loss that any optimizer scaled."""
-        return _torch.backward_id() == cls._latest_scaled_backward
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         if not isinstance(loss, Tensor):
@@ -100,43 +117,46 @@ class LossScale(Stored, kind="loss scale"):
         scale = self.current(loss.device)
         if self.is_one():
             return loss
+        if (losses := self.losses) is not None and not _torch.is_transformed(loss):
+            here = local(self.last_loss).real
+            losses.add_(here.sum(dtype=torch.float32) if here.dim() else here)
         scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
         if (node := scaled.grad_fn) is not None:
             _notes(node)[_SCALED] = True
-            scaled.register_hook(functools.partial(self._reached, scale))
+            scaled.register_hook(functools.partial(self._reached, scale, threading.get_ident()))
         setattr(scaled, _SCALED, True)
         return scaled
 
-    def _reached(self, scale: Tensor, _: Tensor) -> None:
-        self._begin(scale)
-        _torch.after_backward(self._end)
-        LossScale._latest_scaled_backward = _torch.backward_id()
-        for member in list(self.not_listening):
-            member.listen()
+    def _reached(self, scale: Tensor, caller: int, _: Tensor) -> None:
+        for_this_pass(self._scaled_pass(scale, caller))
+        with bookkeeping:
+            for member in list(self.not_listening):
+                member.listen()
 
     @contextlib.contextmanager
-    def scaled_backward(self) -> Iterator[None]:
-        """For a backward pass from gradients that carry the scale already."""
-        self._begin(self.current())
-        try:
+    def _scaled_pass(self, scale: Tensor, caller: int) -> Iterator[None]:
+        with self._announced(scale, caller), self.passes_of_any.running(caller):
             yield
-        finally:
-            self._end()
 
-    def _begin(self, scale: Tensor) -> None:
-        for member in self.members:
-            member.begin_backward(scale)
-        self.in_backward = True
+    def scaled_backward(self) -> contextlib.AbstractContextManager[None]:
+        """For a backward pass from gradients that carry the scale already."""
+        return self._announced(self.current(), threading.get_ident())
 
-    def _end(self) -> None:
-        self.in_backward = False
-        for member in self.members:
-            member.end_backward()
+    @contextlib.contextmanager
+    def _announced(self, scale: Tensor, caller: int) -> Iterator[None]:
+        with self.passes.running(caller):
+            with bookkeeping:
+                for member in self._members:
+                    member.begin_backward(scale)
+            yield
+        with bookkeeping:
+            for member in () if self.passes else self._members:
+                member.end_backward()
 
     def schedule_for_lone_member(self, device: torch.device) -> Schedule | None:
         """If its one step is a whole round, the judge's launch can move the scale as well."""
         scaler = self.scaler
-        if type(scaler) is not DynamicGradScaler or len(self.members) != 1 or self._round:
+        if type(scaler) is not DynamicGradScaler or len(self._members) != 1 or self._round:
             return None
         if scaler._verbose or "update" in vars(scaler):
             return None
@@ -144,7 +164,7 @@ class LossScale(Stored, kind="loss scale"):
         return scaler._schedule()
 
     def note_move(self) -> None:
-        self.in_backward = False  # in case a backward pass ended in an exception
+        self.passes.clear()  # after a step from a hook, the rest of that pass has the old scale
         self._snapshot = None  # a raw write, or one through .data, leaves the version as it was
 
     def report_step(self, member: Member, overflow: Tensor) -> bool:
@@ -152,13 +172,12 @@ class LossScale(Stored, kind="loss scale"):
 
         Returns whether this scale is one that moves.
         """
-        self.in_backward = False
         if type(self.scaler) is ConstantGradScaler:
             return False
         if member in self._round:
             self._end_round()
         self._round[member] = overflow
-        if len(self._round) >= len(self.members):
+        if len(self._round) >= len(self._members):
             self._end_round()
         return True
 

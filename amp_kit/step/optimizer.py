@@ -18,7 +18,7 @@ from amp_kit.model import lost_writes
 from amp_kit.parallel.groups import ParallelGroups
 from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.wrappers import average_, check_optimizer
-from amp_kit.policy import LossScaleOption, Policy
+from amp_kit.policy import LossScaleOption, find_policy
 from amp_kit.recipe import HELD_TWICE, Recipe
 from amp_kit.step import clipping, copies, release_limits
 from amp_kit.step.checkpoint import Checkpointer
@@ -59,7 +59,8 @@ def on_own_weights(method: _F) -> _F:
     def call(self: "AMPOptimizer", /, *args: Any, **kwargs: Any) -> Any:
         if open_twins:
             refuse_twins(
-                self._gradients.parameters(), f"The optimizer's {method.__name__.strip('_')}"
+                self._gradients.parameters(),
+                f"The optimizer's {method.__name__.strip('_').removeprefix('take_')}",
             )
         is_shown = self._stepper.exchange.shown is not None
         if not is_shown and self._cohort is None:
@@ -93,7 +94,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         refuse_expired_twins(params)
         check_optimizer(optimizer, any(p.dtype in HALF_DTYPES for p in params))
         conversion = next((slot.conversion for slot in map(slot_of, params) if slot), None)
-        policy, half = Policy(), torch.bfloat16
+        policy, half = find_policy("naive"), torch.bfloat16
         if any(p.dtype == torch.float16 for p in params):
             half = torch.float16
         elif (
@@ -305,15 +306,18 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         return self._step(closure)  # a subclass calls that too: torch runs hooks around each step()
 
     @_torch.outside_compile
-    @on_own_weights
-    @torch.no_grad()
     def _step(self, closure: Callable[[], Any] | None) -> Any:
-        self._gradients.check_not_reverted()
-        self._tell_schedulers()
         if closure is not None and self._cohort is not None:
             closure = turn(self._cohort, ours=False)(closure)
+        return self._take_step(self._stepper.step, closure)
+
+    @on_own_weights
+    @torch.no_grad()
+    def _take_step(self, step: Callable[..., tuple[Any, Tensor]], /, *args: Any) -> Any:
+        self._gradients.check_not_reverted()
+        self._tell_schedulers()
         with lost_writes.own_writes(self._judge.skips, is_step=True):
-            loss, verdict = self._stepper.step(closure)
+            loss, verdict = step(*args)
         self._conversion.displaced.clear()
         self._conversion.may_have_backup = True
         self._conclude(verdict)
@@ -325,8 +329,8 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
             vars(peer)["last_step"] = report
         self._gradients.mark_spent()
         self._repair_statistics()
-        in_a_row = self._judge.skips.note(verdict)
-        if limit is not None and in_a_row >= limit:
+        self._judge.skips.note(verdict)
+        if limit is not None and self._judge.skips.have_reached(limit):
             raise explain_skips(self._judge.skips.in_a_row, report, self._scale.last_loss)
 
     def _repair_statistics(self) -> None:
@@ -339,6 +343,8 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
 
     def _call_own(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         refuse_twins(self._gradients.parameters(), f"The optimizer's {method.__name__}")
+        if self._stepper.is_step(method):
+            return self._take_step(self._stepper.step_by, method, args, kwargs)
         with (
             lost_writes.own_writes(self._judge.skips, is_step=False),
             turn(self._cohort, ours=True),

@@ -1,9 +1,7 @@
 """The step of an optimizer that has no fused rule: its own `step()`, on fp32 stand-ins."""
 
-import copy
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +13,7 @@ from amp_kit import _torch, formats
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.ops.kernels.judge import NORM, SKIP
 from amp_kit.ops.kernels.stand_ins import Fill
+from amp_kit.parallel.shards import largest_here
 from amp_kit.step.batch import Kind
 from amp_kit.step.contents import prepare_state
 from amp_kit.step.exchange import swapped
@@ -23,8 +22,13 @@ from amp_kit.step.judge import Evidence, Judge
 from amp_kit.step.lending import Lending
 from amp_kit.step.plan import Plan, Reading
 from amp_kit.step.skips import NonFiniteError
-from amp_kit.step.slot import MASTER, Slot
+from amp_kit.step.slot import Slot
 from amp_kit.step.stepper import Closure, Stepper, check_weight
+from amp_kit.step.undo import UndoPoint
+
+# Optimizers such as SAM move the weights in one method, and step from there in another or in step.
+_FIRST_HALVES = ("first_step", "ascent_step", "extrapolation")
+_SECOND_HALVES = ("second_step", "descent_step")
 
 
 class _Overflow(Exception):
@@ -40,35 +44,101 @@ class OwnStepper(Stepper):
     def __init__(self, optimizer: Optimizer, gradients: Gradients, judge: Judge) -> None:
         super().__init__(optimizer, gradients, judge)
         self._lending = Lending(optimizer, self.exchange, gradients)
+        self._before_first_half: UndoPoint | None = None
+        self._first_half_overflowed = False
 
     def step(self, closure: Closure | None) -> tuple[Any, Tensor]:
         step = _torch.step_without_hooks(self._optimizer)
+        if closure is None:
+            return None, self._conclude(functools.partial(self._step, step))[1]
+        return self._conclude(functools.partial(self._step_with, step, closure))
+
+    def step_by(self, method: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Tensor]:
+        step = functools.partial(self._on_stand_ins, method, args, kwargs)
+        result, verdict = self._conclude(functools.partial(self._step, step))
+        if verdict[SKIP]:
+            self._drop_gradients()
+        return result, verdict
+
+    def _conclude(self, work: Callable[[], tuple[Any, Evidence]]) -> tuple[Any, Tensor]:
         prepare_state(self._optimizer)
-        loss, evidence = self._step(step) if closure is None else self._step_with(step, closure)
-        return loss, self._judge.decide(evidence, final=True)
+        self._heed_first_half()
+        undo, self._before_first_half = self._before_first_half, None
+        self._first_half_overflowed = False
+        result, evidence = work()
+        verdict = self._judge.decide(evidence, final=True)
+        if undo is not None and verdict[SKIP]:
+            undo.go_back()
+        return result, verdict
+
+    def measure(self) -> Evidence:
+        self._heed_first_half()
+        return super().measure()
+
+    def _heed_first_half(self) -> None:
+        if self._first_half_overflowed:
+            self._gradients.collect()
+            device = self._read().plan.device
+            self._gradients.overflowed = torch.ones((), dtype=torch.bool, device=device)
+
+    def _drop_gradients(self) -> None:
+        """The half that was skipped may have been asked to zero them."""
+        for p in self._gradients.parameters():
+            p.grad = None
+
+    def is_step(self, method: Callable[..., Any]) -> bool:
+        return method.__name__ in _SECOND_HALVES and not self._is_called_from_within()
+
+    def _is_called_from_within(self) -> bool:
+        """By its own code, or by a hook while scaled gradients are still arriving."""
+        exchange = self.exchange
+        return (exchange.shown is not None and exchange.is_running) or _torch.backward_id() != -1
 
     def call_own_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """It may move the weights, as a schedule-free optimizer's eval() does."""
-        exchange = self.exchange
-        if exchange.shown is not None and exchange.is_running:  # its own code is the caller
-            return method(*args, **kwargs)
-        if _torch.backward_id() != -1:  # from a hook, while scaled gradients are still arriving
+        if self._is_called_from_within():
             return method(*args, **kwargs)
         self._lending.abandon()
+        call = functools.partial(self._on_stand_ins, method, args, kwargs)
+        if method.__name__ in _FIRST_HALVES:
+            return self._take_first_half(call)
+        gradients = self._gradients
         with torch.no_grad():
-            self._gradients.unscale()
+            gradients.unscale()
             reading = self._read()
-        pairing = self._lending.pairing
+        undo = UndoPoint(gradients.slots(), self._optimizer) if gradients.overflowed else None
+        result = self._lend(reading, None, call, is_step=False)
+        if undo is not None and not largest_here(gradients.parameters()).isfinite().all():
+            undo.go_back()
+            raise NonFiniteError(
+                f"The gradients overflowed, and {method.__name__} carried that into the weights, "
+                "which have been put back. Only step, first_step and second_step can be skipped. "
+                'Call one of those, or use dtype="bf16".'
+            )
+        return result
 
-        def call() -> Any:
-            positional, named = swapped((args, kwargs), pairing.to_stand_ins)
-            return method(*positional, **named)
-
-        try:
+    def _take_first_half(self, call: Closure) -> Any:
+        gradients, result, self._before_first_half = self._gradients, None, None
+        with torch.no_grad():
+            self._first_half_overflowed = self._overflow_before_closure() is not None
+            gradients.unscale()
+            reading = self._read()
+        if self._first_half_overflowed:
+            self._drop_gradients()
+        else:
+            self._before_first_half = UndoPoint(gradients.slots())
             result = self._lend(reading, None, call, is_step=False)
+        if not gradients.present():
+            gradients.mark_zeroed()
+        return result
+
+    def _on_stand_ins(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        pairing = self._lending.pairing
+        try:
+            positional, named = swapped((args, kwargs), pairing.to_stand_ins)
+            return swapped(method(*positional, **named), pairing.to_weights)
         finally:
             swapped((args, kwargs), pairing.to_weights)
-        return swapped(result, pairing.to_weights)
 
     def set_aside(self, work: Closure) -> Any:
         if not self._lending.is_lent or not self.exchange.is_running:
@@ -86,14 +156,15 @@ class OwnStepper(Stepper):
         evidence = self._judge.examine(reading)
         return reading, evidence, self._judge.decide(evidence, final=False)
 
-    def _step(self, step: Closure) -> tuple[None, Evidence]:
+    def _step(self, step: Closure) -> tuple[Any, Evidence]:
         reading, evidence, verdict = self._examine()
+        result = None
         if not verdict[SKIP]:
-            self._lend(reading, verdict, step, is_step=True)
+            result = self._lend(reading, verdict, step, is_step=True)
             optimizer = self._optimizer
             if not optimizer.state:  # or a distributed checkpoint would take a dummy step
                 optimizer.state.update({p: {} for p in self._gradients.parameters()})
-        return None, evidence
+        return result, evidence
 
     def _step_with(self, step: Callable[[Closure], Any], closure: Closure) -> tuple[Any, Evidence]:
         if (earlier := self._overflow_before_closure()) is not None:
@@ -101,7 +172,11 @@ class OwnStepper(Stepper):
                 return closure(), earlier
         # One that needs a closure (LBFGS) moves the weights between calls, and may have to go back.
         wants = inspect.signature(step).parameters.get("closure")
-        undo = self._undo_point() if wants and wants.default is wants.empty else None
+        undo = None
+        if wants and wants.default is wants.empty:
+            undo = UndoPoint(self._gradients.slots(), self._optimizer)
+        elif any(hasattr(type(self._optimizer), name) for name in _FIRST_HALVES):
+            undo = UndoPoint(self._gradients.slots())
         losses: list[Any] = []
         found: list[Evidence] = []
         start, moved = _torch.versions(self._gradients.parameters()), False
@@ -110,6 +185,8 @@ class OwnStepper(Stepper):
             nonlocal moved
             self._lending.end()
             moved = bool(losses) or _torch.versions(self._gradients.parameters()) != start
+            if moved:  # so the closure is going to compute them anew, and may assign them
+                self._gradients.mark_spent()
             try:
                 with torch.enable_grad():
                     losses.append(closure())
@@ -128,7 +205,7 @@ class OwnStepper(Stepper):
             loss = self._lend(self._read(), None, functools.partial(step, evaluate), is_step=True)
         except _Overflow:
             if undo is not None:
-                undo()
+                undo.go_back()
             elif moved:
                 raise NonFiniteError(
                     f"The gradients overflowed after {type(self._optimizer).__name__} had begun to "
@@ -184,26 +261,3 @@ class OwnStepper(Stepper):
 
     def _adopt(self, plan: Plan) -> None:
         self._lending.adopt(plan)
-
-    def _undo_point(self) -> Callable[[], None]:
-        optimizer = self._optimizer
-        weights = {slot: slot.value() for slot in itertools.chain(*self._gradients.slots())}
-        # No list is copied in depth: LBFGS's history is large, and it only adds and drops entries.
-        states = {
-            p: {
-                key: value.clone() if isinstance(value, Tensor) else copy.copy(value)
-                for key, value in state.items()
-                if key != MASTER
-            }
-            for p, state in optimizer.state.items()
-        }
-
-        def undo() -> None:
-            for slot, values in weights.items():
-                slot.param.detach().copy_(values)
-                if slot.master is not None:
-                    slot.master.copy_(values)
-            optimizer.state.clear()
-            optimizer.state.update(states)
-
-        return undo

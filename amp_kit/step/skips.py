@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from amp_kit import _torch
 from amp_kit._stored import Stored
-from amp_kit.ops.kernels.judge import NEXT_SCALE, SCALE, SKIPS_IN_A_ROW, SKIPS_IN_ALL
+from amp_kit.ops.kernels.judge import LAST_APPLIED, NEXT_SCALE, SCALE, SKIPS_IN_ALL
 from amp_kit.ops.reference import widest_dtype
 from amp_kit.parallel.shards import local
 
@@ -101,7 +102,7 @@ class SkipCounter:
     def set(self, in_a_row: int) -> None:
         self._counts.zero_()[0] = in_a_row
         self._logged, self._steps, self._scale = 0, 0, math.nan
-        self._glimpse = _Glimpse()
+        self._glimpse, self._last_applied = _Glimpse(), -in_a_row  # as far as the host has heard
 
     @property
     def counts(self) -> Tensor:
@@ -116,15 +117,23 @@ class SkipCounter:
     def in_a_row(self) -> int:
         return int(self._counts[0])
 
-    def note(self, verdict: Tensor) -> int:
-        """Returns how many steps in a row were skipped, as far as the host has heard."""
+    def next_number(self) -> int:
         self._steps += 1
+        return self._steps
+
+    def note(self, verdict: Tensor) -> None:
         seen = self._glimpse(verdict)
+        self._last_applied = int(seen[LAST_APPLIED])
         self._log_skips(int(seen[SKIPS_IN_ALL]))
         if math.isnan(self._scale):
             self._log_scale(seen[SCALE])
         self._log_scale(seen[NEXT_SCALE])
-        return int(seen[SKIPS_IN_A_ROW])
+
+    def have_reached(self, limit: int) -> bool:
+        """Exact, so all ranks agree. It waits only if it has heard of no success for so long."""
+        if self._steps - self._last_applied < limit or _torch.is_capturing_graph():
+            return False
+        return self.in_a_row >= limit
 
     def _log_skips(self, count: int) -> None:
         if count > self._logged:

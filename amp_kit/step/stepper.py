@@ -48,6 +48,13 @@ class Stepper(ABC):
         """One that the optimizer's class adds to torch's."""
         return method(*args, **kwargs)
 
+    def is_step(self, method: Callable[..., Any]) -> bool:
+        """Whether one of those methods, called now, ends a step as `step()` does."""
+        return False
+
+    def step_by(self, method: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Tensor]:
+        raise NotImplementedError
+
     def set_aside(self, work: Closure) -> Any:
         """Runs `work` on the model's own weights, while stand-ins are shown."""
         self.exchange.hide()

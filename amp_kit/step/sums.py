@@ -4,6 +4,7 @@ DDP and torch.compile refuse a gradient whose dtype is not its weight's. So `p.g
 rounded, and as with a master, whatever is written to it is the truth.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from amp_kit.formats import HALF_DTYPES
 from amp_kit.parallel.groups import is_distributed
 from amp_kit.parallel.shards import local
 from amp_kit.step.arrivals import add_hook
+from amp_kit.step.passes import Turn, bookkeeping
 
 
 class Sum:
@@ -27,6 +29,8 @@ class Sum:
         self._agreed = False  # whether the total is the same on all replicas
         self._hook: RemovableHandle | None = None
         self._add_weakly = _weakly(self._add)
+        self._turn = turn = Turn()
+        self._end_turn = lambda *_: turn.give_back()
 
     @property
     def is_kept(self) -> bool:
@@ -64,16 +68,21 @@ class Sum:
         self._total, self._agreed = None, False
 
     def _on_arriving(self, _: Tensor) -> None:
-        if self._param.grad is None:  # a first gradient is its own sum
-            self.forget()
+        if self._param.grad is None and not _may_race(self._param):
+            self.forget()  # a first gradient is its own sum
             return
         # A tensor's hook also runs in autograd.grad, and before the user's. A node's does not.
         node: Any = _torch.running_node() or get_gradient_edge(self._param).node
-        if id(self) not in (notes := node.metadata):
-            notes[id(self)] = True
-            node.register_prehook(self._add_weakly)
+        with bookkeeping:
+            if id(self) not in (notes := node.metadata):
+                notes[id(self)] = True
+                node.register_prehook(self._add_weakly)
+                if self._param.is_cpu:
+                    node.register_hook(self._end_turn)
 
     def _add(self, arriving: tuple[Tensor | None]) -> Any:
+        if _may_race(self._param):  # autograd's own lock covers only its addition, which follows
+            self._turn.take()
         if (new := arriving[0]) is None:
             return None
         old = self._param.grad
@@ -84,6 +93,11 @@ class Sum:
         self._total, self._agreed = self.total(shown).add_(local(new)), False
         shown.copy_(self._total)
         return (torch.zeros_like(new),)  # autograd goes on to add this
+
+
+def _may_race(p: Tensor) -> bool:
+    """One of autograd's threads serves a whole GPU. On the CPU each caller works for itself."""
+    return p.is_cpu and threading.active_count() > 1
 
 
 def _can_sum(old: Tensor | None, new: Tensor) -> bool:

@@ -12,6 +12,7 @@ struct Judge : SumsParts {
     float* scale;
     i64* clean_steps;
     i64* overflows;
+    float* losses;  // the sum of those since the last move; null if the scale does not heed them
     double growth, backoff, lowest, highest;
     i64 interval, hysteresis;
   };
@@ -23,6 +24,7 @@ struct Judge : SumsParts {
     double max_norm;
     const float* scale;  // what the gradients were computed with
     double* skips;       // in a row, and in all; null unless this verdict ends the step
+    i64 number;          // of this step, as the host counts
     Schedule schedule;   // its scale is null unless this launch is to move it
   };
   static constexpr const char* kName = "judge";
@@ -65,13 +67,18 @@ struct Judge : SumsParts {
       args.skips[0] = skip ? args.skips[0] + 1 : 0;
       args.skips[1] += skip;
     }
-    verdict[kSkipsInARow] = args.skips ? args.skips[0] : 0;
+    verdict[kLastApplied] = args.skips ? double(args.number) - args.skips[0] : 0;
     verdict[kSkipsInAll] = args.skips ? args.skips[1] : 0;
   }
 
  private:
   static AMP_INLINE float move(const Schedule& s, bool overflow) {
     float scale = *s.scale;
+    if (s.losses) {
+      const bool are_finite = *s.losses - *s.losses == 0;
+      *s.losses = 0;
+      if (overflow && !are_finite) return scale;  // no scale cures a bad loss
+    }
     *s.clean_steps = overflow ? 0 : *s.clean_steps + 1;
     *s.overflows += overflow;
     if (*s.clean_steps >= s.interval) {

@@ -10,7 +10,8 @@ from torch import Tensor
 from amp_kit.ops import abi
 
 # The places in a verdict. The factor turns a stored gradient into the true, clipped one.
-FACTOR, SKIP, NORM, SCALE, NEXT_SCALE, SKIPS_IN_A_ROW, SKIPS_IN_ALL, VERDICT_LENGTH = range(8)
+# The number of the last step that was applied stays true, however late the host reads it.
+FACTOR, SKIP, NORM, SCALE, NEXT_SCALE, LAST_APPLIED, SKIPS_IN_ALL, VERDICT_LENGTH = range(8)
 
 
 class Schedule(NamedTuple):
@@ -19,6 +20,7 @@ class Schedule(NamedTuple):
     scale: Tensor
     clean_steps: Tensor
     overflows: Tensor
+    losses: Tensor | None  # the sum of those since the last move, if the scale heeds them
     growth: float
     backoff: float
     lowest: float
@@ -28,8 +30,12 @@ class Schedule(NamedTuple):
 
     def move(self, overflow: Tensor) -> None:
         """Without branches and in place, so that a CUDA graph can replay it."""
-        self.clean_steps.add_(1).masked_fill_(overflow, 0)
-        grow = self.clean_steps >= self.interval
+        clean = ~overflow
+        if self.losses is not None:  # no scale cures a bad loss, so that step is neither
+            overflow = overflow & self.losses.isfinite()
+            self.losses.zero_()
+        self.clean_steps.add_(clean).masked_fill_(overflow, 0)
+        grow = clean & (self.clean_steps >= self.interval)
         self.clean_steps.masked_fill_(grow, 0)
         self.overflows.add_(overflow).masked_fill_(grow, 0)
         back_off = overflow & (self.overflows >= self.hysteresis)
@@ -46,13 +52,14 @@ class JudgeArgs(NamedTuple):
     max_norm: float
     scale: Tensor  # what the gradients were computed with
     skips: Tensor | None  # in a row, and in all; given if this verdict ends the step
+    number: int  # of this step, as the host counts
     schedule: Schedule | None  # given if this launch is to move it
 
 
 class Judge(abi.Kernel):
     """It has one row: the norms, and how many times each counts in the whole."""
 
-    name, struct, layout = "judge", "Judge", "=QQqQdQQQQQddddqq"
+    name, struct, layout = "judge", "Judge", "=QQqQdQQqQQQQddddqq"
     accepts = (abi.APART, abi.APART | abi.OPTIONAL)
 
     def pack(self, args: JudgeArgs) -> bytes:
@@ -73,19 +80,23 @@ class Judge(abi.Kernel):
         verdict[NEXT_SCALE] = verdict[SCALE] if args.schedule is None else args.schedule.scale
         if args.skips is not None:
             args.skips.add_(skip)[0].mul_(skip)
-            verdict[SKIPS_IN_A_ROW:] = args.skips
+            verdict[LAST_APPLIED], verdict[SKIPS_IN_ALL] = (
+                args.number - args.skips[0],
+                args.skips[1],
+            )
 
     def examples(self, device: torch.device, rows: int) -> Iterator[JudgeArgs]:
         def tensor(value: object, dtype: torch.dtype) -> Tensor:
             return torch.tensor(value, dtype=dtype, device=device)
 
-        for overflowed in (False, True):
+        for overflowed, losses in (False, math.inf), (True, 1), (True, math.nan):
             counts = tensor([1, 0], torch.int64)
-            schedule = Schedule(tensor(8, torch.float32), counts[0], counts[1], 2, 0.5, 1, 64, 2, 1)
+            state = tensor(8, torch.float32), counts[0], counts[1], tensor(losses, torch.float32)
+            schedule = Schedule(*state, 2, 0.5, 1, 64, 2, 1)
             verdict = tensor([math.nan] * VERDICT_LENGTH, torch.float64)
             scale, found = tensor(4, torch.float32), tensor(overflowed, torch.bool)
             skips = tensor([1, 2], torch.float64)
-            yield JudgeArgs(verdict, scale, False, found, 0.5, scale, skips, schedule)
+            yield JudgeArgs(verdict, scale, False, found, 0.5, scale, skips, 7, schedule)
 
 
 JUDGE = Judge()

@@ -1,0 +1,93 @@
+"""Follows backward passes, on any thread, and also when one ends in an exception."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from amp_kit import _torch
+
+# For what optimizers note about their gradients. A pass in one thread tells the optimizers of all.
+bookkeeping = threading.RLock()
+
+
+def for_this_pass(context: contextlib.AbstractContextManager[Any]) -> None:
+    """From inside a backward pass: enter a generator's context until the pass is over.
+
+    After an exception autograd drops its callbacks, and Python then closes the generator.
+    """
+    stack = contextlib.ExitStack()
+    stack.enter_context(context)
+    _torch.after_backward(stack.close)
+
+
+class Passes:
+    """Some of the backward passes that are running."""
+
+    def __init__(self) -> None:
+        self._ids: dict[object, int] = {}
+        self._threads: dict[object, tuple[int, int]] = {}
+        self._all_threads: set[int] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._ids)
+
+    @contextlib.contextmanager
+    def running(self, caller: int) -> Iterator[None]:
+        """Around a pass, or inside it. `caller` is the thread that made its loss."""
+        key = object()
+        try:
+            with bookkeeping:
+                self._threads[key] = caller, threading.get_ident()
+                self._ids[key] = _torch.backward_id()
+                self._all_threads = self._all_threads.union(self._threads[key])
+            yield
+        finally:
+            with bookkeeping:
+                self._ids.pop(key, None), self._threads.pop(key, None)
+                self._all_threads = set[int]().union(*self._threads.values())
+
+    def clear(self) -> None:
+        with bookkeeping:
+            self._ids, self._threads, self._all_threads = {}, {}, set()
+
+    def include_this_one(self) -> bool:
+        """From a hook. A reentrant checkpoint's pass has an id of its own, but no thread."""
+        if threading.get_ident() in self._all_threads:
+            return True
+        # Autograd's own threads work for the passes of all callers.
+        return bool(self._ids) and (self.include_this_id() or _torch.is_autograds_thread())
+
+    def include_this_id(self) -> bool:
+        return _torch.backward_id() in self._ids.values()
+
+
+class Turn:
+    """A lock that a pass takes in one hook and gives back in another, or loses when it fails."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holder: tuple[int, int] | None = None  # the thread, and its pass
+
+    def take(self) -> None:
+        holder = threading.get_ident(), _torch.backward_id()
+        for_this_pass(self._until_over(holder))
+        if self._holder is None or self._holder[0] != holder[0]:
+            self._lock.acquire()
+        self._holder = holder
+
+    def give_back(self) -> None:
+        if self._holder is not None:
+            self._release((threading.get_ident(), _torch.backward_id()))
+
+    @contextlib.contextmanager
+    def _until_over(self, holder: tuple[int, int]) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._release(holder)
+
+    def _release(self, holder: tuple[int, int]) -> None:
+        if self._holder == holder:
+            self._holder = None
+            self._lock.release()
