@@ -27,7 +27,7 @@ from amp_kit.policy import (
     parse_state_dtype,
 )
 from amp_kit.recipe import HELD_TWICE, Recipe
-from amp_kit.step import ddp
+from amp_kit.step import ddp, sharing
 from amp_kit.step.conversion import Conversion, find_homes
 from amp_kit.step.kinds import check_servable
 from amp_kit.step.model_state import follow_state
@@ -221,6 +221,7 @@ def apply_policy(
 def _convert_weights(
     given: list[nn.Module], conversion: Conversion, plan: Plan, trained: set[Tensor]
 ) -> None:
+    sharing.follow_shared_weights(plan)
     for p, earlier in cast_weights(given, plan).items():
         if p.requires_grad and p in trained and not conversion.slot(p).has_master:
             conversion.slot(p).assign(earlier)

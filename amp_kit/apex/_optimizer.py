@@ -35,7 +35,7 @@ class ApexOptimizer(AMPOptimizer, kind="apex optimizer"):
 
     @property
     def loss_scale(self) -> float:
-        return float(self._loss_scales[0].scaler.scale)
+        return float(self._loss_scales[0].read())
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         self._borrow(self._loss_scales[0])

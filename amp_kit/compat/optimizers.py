@@ -159,7 +159,7 @@ class FP16Optimizer(ColossalOptimizer, kind="FP16Optimizer"):
 
     @property
     def loss_scale(self) -> Tensor:  # type: ignore[override]
-        return self.grad_scaler.scale
+        return self._scale.read()
 
     def step(self, closure: Callable[[], Any] | None = None) -> tuple[bool, float | None]:  # type: ignore[override]
         """(True, the norm before clipping), or (False, None) if the step was skipped."""

@@ -90,6 +90,12 @@ def cast_weights(models: Sequence[nn.Module], plan: Plan) -> dict[Tensor, Tensor
     return earlier
 
 
+def is_shared(tensor: Tensor) -> bool:
+    """With other processes, by `share_memory()`. torch says so of any tensor on a GPU."""
+    is_plain = type(tensor) in _torch.PLAIN_TYPES and tensor.layout == torch.strided
+    return is_plain and tensor.is_cpu and bool(tensor.is_shared())
+
+
 def set_values(tensor: Tensor, values: Tensor) -> None:
     """They may have another dtype. It drops the gradient."""
     tensor.grad = None
@@ -98,7 +104,7 @@ def set_values(tensor: Tensor, values: Tensor) -> None:
         vars(twin).update(vars(tensor))
         torch.utils.swap_tensors(tensor, twin)
     else:
-        tensor.data = values
+        tensor.data = values.share_memory_() if is_shared(tensor) else values
     # Once assigned, as unscale_() does, it no longer follows the tensor's dtype.
     if tensor.grad_dtype not in (None, values.dtype):
         tensor.grad_dtype = values.dtype

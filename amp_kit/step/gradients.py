@@ -16,9 +16,10 @@ from amp_kit.parallel.shards import largest_here, scale_into, settle_gradients, 
 from amp_kit.recipe import Recipe
 from amp_kit.step.arrivals import Claimant
 from amp_kit.step.conversion import Conversion
+from amp_kit.step.edits import EditWatch
 from amp_kit.step.loss_scale import LossScale
 from amp_kit.step.misuse import MisuseGuard
-from amp_kit.step.passes import bookkeeping
+from amp_kit.step.passes import bookkeeping, for_this_pass
 from amp_kit.step.skips import NamedNorms
 from amp_kit.step.slot import Slot
 
@@ -43,6 +44,10 @@ class Gradients:
         # On a pipeline stage, backward passes arrive already scaled, and nobody announces them.
         self._pipelined = is_pipelined(recipe.groups)
         self.guard = MisuseGuard(self, self._pipelined)
+        # A pipeline schedule divides by the microbatches, which moves every version.
+        self._edits = EditWatch(
+            trusts_versions=not self._pipelined, may_read=not recipe.release_grads
+        )
         self._widened: dict[Tensor, torch.dtype | None] = {}  # and their earlier grad_dtype
         self._slots: list[Slot] = []  # of the weights in the groups
         self._met: dict[int, Slot] = {}  # of all that were ever there
@@ -64,7 +69,7 @@ class Gradients:
         self.overflowed: Tensor | None = None  # as found before any clipping could hide it
         self.norm_before_clipping: Tensor | None = None
         self.named_before_clipping: NamedNorms | None = None
-        self.guard.forget_versions()
+        self._edits.forget()
 
     @property
     def _are_true(self) -> bool:
@@ -108,7 +113,7 @@ class Gradients:
             first, (spent, writes) = self._first(), self._first_spent
             if first is None or first is not spent() or _writes_to(first) != writes:
                 self._enter(Phase.EMPTY)  # put there by hand since the last step
-        self.guard.warn_of_edits()
+        self._edits.check(self.loss_scale, self._carried, ends_step=True)
         for slot in self._slots if self._keeps_sums else ():
             if (total := slot.sum.take()) is not None:
                 self.widen(slot.param, total)
@@ -170,7 +175,7 @@ class Gradients:
 
     def mark_true(self) -> None:
         self.phase, self._carried, self._first_spent = Phase.TRUE, None, None
-        self.guard.forget_versions()
+        self._edits.forget()
 
     def widen(self, p: Tensor, grad: Tensor) -> None:
         self._widened.setdefault(p, p.grad_dtype)
@@ -234,7 +239,7 @@ class Gradients:
     def begin_backward(self, scale: Tensor) -> None:
         """Bring any gradients that are there to the scale of those to be added."""
         self.guard.refuse_strays()
-        self.guard.warn_of_edits()
+        self._edits.check(self.loss_scale, self._carried, ends_step=False)
         carried, overflowed = self._carried, self.overflowed
         if self.phase is not Phase.EMPTY and carried is not scale and not self.loss_scale.is_one():
             grads = writable_gradients(self.parameters())[1]
@@ -249,7 +254,8 @@ class Gradients:
             self.overflowed = overflowed & largest_here(grads).any().to(overflowed.device)
 
     def end_backward(self) -> None:
-        self.guard.note_versions()
+        if not self.loss_scale.is_one():
+            self._edits.remember(self.parameters())
 
     def adopt_parameters(self) -> list[list[Slot]]:
         """After the groups have changed."""
@@ -282,13 +288,18 @@ class Gradients:
 
     def on_arriving(self) -> None:
         if self._pipelined and not self.loss_scale.passes.include_this_one():
-            self.guard.note_unannounced()
+            self._note_unannounced()
             if self.backward_scale is None or self._are_true:
-                self.begin_backward(self.loss_scale.current())
+                self.begin_backward(scale := self.loss_scale.current())
+                for_this_pass(self.loss_scale.following_hooks(scale))
+
+    def _note_unannounced(self) -> None:
+        self.guard.note_unannounced()
+        self._edits.forget()
 
     def on_accumulated(self, p: Tensor) -> bool:
         if self._pipelined:
-            self.guard.note_unannounced()
+            self._note_unannounced()
             if self.phase is Phase.SPENT:  # under FSDP no earlier hook runs, so take them as zeroed
                 self._enter(Phase.EMPTY)
             return True

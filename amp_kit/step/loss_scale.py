@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -16,10 +15,9 @@ from amp_kit._stored import Stored
 from amp_kit.ops.kernels.judge import Schedule
 from amp_kit.parallel.shards import local
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler, DynamicGradScaler
+from amp_kit.step.hooks import HookWatch
 from amp_kit.step.passes import Passes, bookkeeping, for_this_pass
-
-_SCALED = "_amp_kit_scaled"
-_NODES_SEARCHED = 12
+from amp_kit.step.roots import RootWatch, comes_from_a_scaled_loss, is_scaled
 
 
 class Member(Protocol):
@@ -45,6 +43,7 @@ class LossScale(Stored, kind="loss scale"):
         self.scaler = scaler
         self._members: weakref.WeakSet[Member] = weakref.WeakSet()
         self.passes = Passes()  # those that carry this scale
+        self.hooks, self._roots = HookWatch(), RootWatch(self._weights)
         self.last_loss: Tensor | None = None
         # Who has stepped in this round, and whether that step overflowed.
         self._round: weakref.WeakKeyDictionary[Member, Tensor] = weakref.WeakKeyDictionary()
@@ -73,9 +72,19 @@ class LossScale(Stored, kind="loss scale"):
         """Not finite if a loss since the scale's last move was not. None if it heeds none."""
         return self.scaler._losses
 
+    def _weights(self) -> list[Tensor]:
+        return [p for member in self.members for p in member.parameters()]
+
+    def read(self) -> Tensor:
+        """For the user, who may go on to scale something by hand."""
+        self.hooks.scale_reads += 1
+        return self.scaler.scale
+
     def join(self, member: Member) -> None:
         with bookkeeping:
             self._members.add(member)
+            if not self.is_one():
+                self.hooks.open()
 
     def leave(self, member: Member) -> None:
         with bookkeeping:
@@ -108,7 +117,7 @@ class LossScale(Stored, kind="loss scale"):
     def scale_loss(self, loss: Tensor) -> Tensor:
         if not isinstance(loss, Tensor):
             raise TypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
-        if hasattr(loss, _SCALED) or (not self.is_one() and _comes_from_a_scaled_loss(loss)):
+        if is_scaled(loss) or (not self.is_one() and comes_from_a_scaled_loss(loss)):
             raise ValueError(
                 "This loss is already scaled. Call either optimizer.backward(loss) or "
                 "optimizer.scale_loss(loss).backward()."
@@ -121,10 +130,9 @@ class LossScale(Stored, kind="loss scale"):
             here = local(self.last_loss).real
             losses.add_(here.sum(dtype=torch.float32) if here.dim() else here)
         scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
-        if (node := scaled.grad_fn) is not None:
-            _notes(node)[_SCALED] = True
+        self._roots.mark(scaled, scale)
+        if scaled.requires_grad:
             scaled.register_hook(functools.partial(self._reached, scale, threading.get_ident()))
-        setattr(scaled, _SCALED, True)
         return scaled
 
     def _reached(self, scale: Tensor, caller: int, _: Tensor) -> None:
@@ -148,10 +156,14 @@ class LossScale(Stored, kind="loss scale"):
             with bookkeeping:
                 for member in self._members:
                     member.begin_backward(scale)
-            yield
+            with self.following_hooks(scale):
+                yield
         with bookkeeping:
             for member in () if self.passes else self._members:
                 member.end_backward()
+
+    def following_hooks(self, scale: Tensor) -> contextlib.AbstractContextManager[None]:
+        return self.hooks.following(self._weights, scale)
 
     def schedule_for_lone_member(self, device: torch.device) -> Schedule | None:
         """If its one step is a whole round, the judge's launch can move the scale as well."""
@@ -197,18 +209,3 @@ class LossScale(Stored, kind="loss scale"):
         self._round.pop(member, None)
         if overflow is not None:
             self._round[member] = torch.tensor(bool(overflow), device=self.scaler.scale.device)
-
-
-def _notes(node: Any) -> dict[str, Any]:
-    notes: dict[str, Any] = node.metadata
-    return notes
-
-
-def _comes_from_a_scaled_loss(loss: Tensor) -> bool:
-    """As `scale_loss(loss) / steps` does. The search stays near the top of the graph."""
-    nodes = [loss.grad_fn]
-    for node in itertools.islice(filter(None, nodes), _NODES_SEARCHED):
-        if _SCALED in _notes(node):
-            return True
-        nodes += [earlier for earlier, _ in node.next_functions]
-    return False

@@ -1,15 +1,10 @@
 """Detects gradients that do not carry the scale that they are taken to carry."""
 
 import logging
-import math
-import operator
-import warnings
 from typing import Protocol
 
 from torch import Tensor
 
-from amp_kit import _torch
-from amp_kit.parallel.groups import is_distributed
 from amp_kit.parallel.shards import largest_here, local
 from amp_kit.step.loss_scale import LossScale
 
@@ -30,9 +25,8 @@ class MisuseGuard:
     def __init__(self, gradients: Guarded, pipelined: bool) -> None:
         self._gradients, self._pipelined = gradients, pipelined
         self._strays: list[Tensor] = []  # reached by a backward pass without this scale
-        self._versions: tuple[list[int], list[int | None]] | None = None  # with the ids
         self._unannounced = self._some_stage_scales = False
-        self._warned = self._scale_was_used = False
+        self._scale_was_used = False
 
     @property
     def _is_scaled(self) -> bool:
@@ -85,7 +79,8 @@ class MisuseGuard:
         if self._scale_was_used:
             return
         loss_scale = self._gradients.loss_scale
-        if self._pipelined or loss_scale.is_one() or loss_scale.last_loss is not None:
+        is_known = loss_scale.last_loss is not None or loss_scale.hooks.scale_reads > 0
+        if self._pipelined or loss_scale.is_one() or is_known:
             self._scale_was_used = True
         elif (grads := self._gradients.present()) and largest_here(grads).any():
             self._scale_was_used = True
@@ -111,39 +106,3 @@ class MisuseGuard:
                     "No stage of the pipeline has scaled its loss. Give the schedule "
                     "loss_fn=lambda out, target: optimizer.scale_loss(criterion(out, target))."
                 )
-
-    def _identities(self) -> tuple[list[Tensor | None], tuple[list[int], list[int | None]]]:
-        grads = list(map(operator.attrgetter("grad"), self._gradients.parameters()))
-        return grads, (list(map(id, grads)), _torch.versions_or_none(grads))
-
-    def note_versions(self) -> None:
-        """After a backward pass. A pipeline schedule goes on to divide by the microbatches."""
-        if not self._warned and not self._pipelined and self._is_scaled:
-            self._versions = self._identities()[1]
-
-    def forget_versions(self) -> None:
-        self._versions = None
-
-    def warn_of_edits(self) -> None:
-        before, self._versions = self._versions, None
-        if before is None:
-            return
-        grads, now = self._identities()
-        if now == before:
-            return
-        alone = not is_distributed()  # DDP replaces gradients when it rebuilds its buckets
-        edited = [
-            grad
-            for grad, identity, version in zip(grads, *before, strict=False)  # a group may be new
-            if grad is not None and version is not None
-            if (_torch.version(grad) != version if id(grad) == identity else alone)
-        ]
-        # Zeroing is right at any scale, and with an overflow the step is skipped anyway.
-        if edited and 0 < largest_here(edited).max() < math.inf:
-            self._warned = True
-            warnings.warn(
-                "Gradients were changed while they still carried the loss scale. Clipping them "
-                "so is wrong: call optimizer.unscale_() first, or use optimizer.clip_grad_norm_ "
-                "or max_grad_norm. Averaging or multiplying them is fine.",
-                stacklevel=2,
-            )

@@ -231,7 +231,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
 
     @property
     def loss_scale(self) -> float:
-        return float(self._scale.scaler.scale)
+        return float(self._scale.read())
 
     @on_own_weights
     def scale_loss(self, loss: Tensor) -> Tensor:

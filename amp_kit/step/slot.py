@@ -32,6 +32,10 @@ def slot_of(p: Tensor) -> "Slot | None":
     return _slots.get(id(p))
 
 
+def all_slots() -> list["Slot"]:
+    return list(filter(None, (reference() for reference in _slots.valuerefs())))
+
+
 def full_value(tensor: Tensor) -> Tensor:
     """A copy of any weight or buffer in full precision."""
     if (slot := slot_of(tensor)) is not None:

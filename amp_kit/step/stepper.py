@@ -1,5 +1,6 @@
 """What the two kinds of step share: a plan that is kept up to date."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from amp_kit.step.gradients import Gradients
 from amp_kit.step.header import mark_groups
 from amp_kit.step.judge import Evidence, Judge
 from amp_kit.step.plan import Plan, Reading
+from amp_kit.step.sharing import check_masters_are_shared
 from amp_kit.step.slot import Slot
 from amp_kit.step.twins import refuse_twins
 from amp_kit.step.wrapper import check_listed_once
@@ -99,7 +101,9 @@ class Stepper(ABC):
         check_listed_once(optimizer)
         mark_groups(optimizer)  # the groups may have been edited by hand
         slots, groups = self._gradients.adopt_parameters(), self._judge.recipe.groups
-        return Plan(optimizer, slots, self._prepare, groups, self._gradients.names)
+        plan = Plan(optimizer, slots, self._prepare, groups, self._gradients.names)
+        check_masters_are_shared(itertools.chain(*slots))
+        return plan
 
 
 def check_weight(slot: Slot) -> None:

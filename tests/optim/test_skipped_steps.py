@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from optim_rig import INF, NAN, Weights, assert_identical, gradients, loss_with, matrices
+from optim_rig import INF, NAN, Rig, Weights, assert_identical, gradients, loss_with, matrices
 from pytest import approx
 from torch import nn
 
@@ -181,3 +181,50 @@ def test_skips_and_changes_of_scale_are_logged(rig, sgd, caplog):
         assert len(lines) == len(expected)
         assert all(part in line for part, line in zip(expected, lines, strict=True))
     assert any("Skipped" in line for line in lines)
+
+
+def naive_fp16(device, sgd=torch.optim.SGD, **options):
+    rig = Rig(device, torch.float16)
+    return rig.build(Weights([0]), sgd, **{"loss_scale": None, **options})
+
+
+@pytest.mark.parametrize("bad", [NAN, INF])
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_bad_losses_leave_naive_modes_scale_alone(device, backend, sgd, bad, microbatches):
+    run = naive_fp16(device, sgd)
+    for _ in range(45):
+        run.opt.backward((run.model[0].float() + 1).sum() * bad)
+        if microbatches == 2:
+            run.backward([2**-20])
+        run.opt.step(), run.opt.zero_grad()
+    run.step([2**-20])
+    assert (run.values(), run.opt.loss_scale) == ([-(2**-20)], 65536)
+    clean = naive_fp16(device, sgd)
+    clean.step([2**-20])
+    assert run.opt.state_dict()["param_groups"] == clean.opt.state_dict()["param_groups"]
+
+
+def test_an_overflow_after_a_bad_loss_still_lowers_the_scale(device, backend):
+    run = naive_fp16(device)
+    for grad in (NAN, 2, NAN, 2):  # the first overflow is forgiven
+        run.step([grad])
+    assert run.opt.loss_scale == 32768
+
+
+def test_a_bad_loss_holds_a_scale_that_optimizers_share(device):
+    model = Weights([0], [0]).to(device)
+    _, opts, _ = amp_kit.convert(model, [torch.optim.SGD([p]) for p in model], dtype="fp16")
+    for grad, scale in [(NAN, 65536)] * 3 + [(2, 65536), (2, 32768)]:
+        opts[0].backward(loss_with(model, [grad], [0.25]))
+        for opt in opts:
+            opt.step(), opt.zero_grad()
+        assert opts[0].loss_scale == scale
+
+
+@pytest.mark.parametrize("mode", ["torch", "apex", "naive"])
+def test_other_modes_and_a_users_scaler_back_off_whatever_the_loss(device, mode):
+    scale = amp_kit.DynamicGradScaler(hysteresis=1) if mode == "naive" else None
+    run = Rig(device, torch.float16, mode).build(Weights([0]), loss_scale=scale)
+    for _ in range(3):
+        run.step([NAN])
+    assert run.opt.loss_scale == 65536 / 8

@@ -1,0 +1,137 @@
+"""What one rank's loss does to the scale of all, and edits of scaled gradients among ranks."""
+
+import warnings
+
+import pytest
+import ranks
+import torch
+import torch.distributed as dist
+from layout_rig import MODES, Job, Layout, local
+from reduction_helpers import collectives, mesh
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import amp_kit
+
+SMALL = 2**-20  # lost at any scale below 1 / 16
+
+
+def build(way, **options):
+    model = nn.Linear(1, 2, bias=False)
+    nn.init.zeros_(model.weight)
+    if way == "fsdp":
+        fully_shard(model, mesh=mesh(2))
+    elif way == "groups":
+        options["groups"] = amp_kit.ParallelGroups(data=dist.group.WORLD)
+    (weight,) = model.parameters()
+    wrapped = DDP(model) if way in ("ddp first", "ddp's module") else model
+    given = model if way == "ddp's module" else wrapped
+    opt = amp_kit.convert(given, torch.optim.SGD([weight], lr=1), dtype="fp16", **options)[1]
+    return DDP(model) if way == "ddp" else wrapped, opt, weight
+
+
+def backward(model, opt, weight, way, slopes):
+    opt.backward((model(torch.ones(1)) * torch.tensor(slopes)).sum())
+    if way in ("groups", "by hand"):
+        dist.all_reduce(weight.grad.data)
+        weight.grad.data /= 2
+
+
+def _bad_batches_on_one_rank(way, count):
+    model, opt, weight = build(way)
+    for step in range(count + 1):
+        is_bad = step < count and dist.get_rank() == step % 2
+        backward(model, opt, weight, way, [SMALL, torch.nan if is_bad else SMALL])
+        opt.step(), opt.zero_grad()
+    return opt.loss_scale, local(opt.master(weight)).unique().tolist()
+
+
+@pytest.mark.parametrize("way", ["ddp", "ddp first", "ddp's module", "fsdp", "groups"])
+def test_a_bad_loss_on_any_rank_holds_the_scale_of_all(way):
+    assert ranks.run(2, _bad_batches_on_one_rank, way, 45) == [(65536, [-SMALL])] * 2
+
+
+def test_ranks_that_average_unannounced_still_keep_one_scale():
+    assert ranks.run(2, _bad_batches_on_one_rank, "by hand", 4) == [(8192, [-SMALL])] * 2
+
+
+def _collectives_of_steps():
+    model, opt, weight = build("ddp")
+    counts = []
+    for module in (model, model.module):  # one rank may go on by itself, without the wrapper
+        backward(module, opt, weight, "ddp", [SMALL, SMALL])
+        with collectives() as calls:
+            opt.step(), opt.zero_grad()
+        counts.append([call.largest for call in calls])
+    return counts
+
+
+def test_under_ddp_the_loss_takes_one_number_in_each_step():
+    assert ranks.run(2, _collectives_of_steps) == [[[1], []]] * 2
+
+
+def _uneven_inputs():
+    model, opt, weight = build("ddp")
+    with model.join():
+        for _ in range(1 + 2 * dist.get_rank()):
+            backward(model, opt, weight, "ddp", [SMALL, SMALL])
+            opt.step(), opt.zero_grad()
+    return weight.unique().tolist()
+
+
+def test_a_rank_that_has_run_out_of_batches_is_not_waited_for():
+    assert ranks.run(2, _uneven_inputs) == [[-2 * SMALL]] * 2
+
+
+EDITS = {
+    "nothing": lambda p: None,
+    "torch's clip": lambda p: nn.utils.clip_grad_norm_(p, 1),
+    "clamp": lambda p: local(p.grad).data.clamp_(-1, 1),
+    "penalty": lambda p: local(p.grad).data.add_(30),
+}
+
+
+def warnings_of(work):
+    with warnings.catch_warnings(record=True) as found:
+        warnings.simplefilter("always")
+        work()
+    return sum("unscale_" in str(each.message) for each in found)
+
+
+def _edited(way):
+    found = {}
+    for name, edit in EDITS.items():
+        model, opt, weight = build(way, loss_scale=128)
+        backward(model, opt, weight, way, [0.5 + dist.get_rank(), 4 - 7.3 * dist.get_rank()])
+        with torch.no_grad():
+            edit(weight)
+        found[name] = warnings_of(opt.step)
+    return found
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp", "by hand"])
+def test_edits_of_scaled_gradients_are_named_and_averaging_is_not(way):
+    expected = dict.fromkeys(EDITS, 1) | {"nothing": 0}
+    if way == "by hand":
+        expected["penalty"] = 0  # any such change could be the average's
+    assert ranks.run(2, _edited, way) == [expected] * 2
+
+
+def _mistake_in_a_pipeline(mistake):
+    job = Job(Layout(stages=2), MODES["naive-fp16"])
+
+    def step():
+        if mistake == "hook":
+            job.params[0].register_hook(lambda grad: grad.clamp(-1, 1))
+        job.backward(0)
+        if mistake == "clip":
+            nn.utils.clip_grad_norm_(job.params, 1)
+        job.opt.step()
+
+    return warnings_of(step)
+
+
+@pytest.mark.parametrize(("mistake", "expected"), [("hook", [1, 1]), ("clip", [0, 1])])
+def test_a_pipelines_mistakes_are_named(mistake, expected):
+    assert ranks.run(2, _mistake_in_a_pipeline, mistake) == expected
