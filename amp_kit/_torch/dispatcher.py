@@ -111,6 +111,18 @@ def binding(name: str) -> Any:
     return getattr(torch._C._nn, name, None) or getattr(torch._C._VariableFunctions, name)
 
 
+def show_to_traced_modes(functions: Iterable[Any]) -> None:
+    """torch.compile hands a function mode only the functions of a set, which lacks private ones."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().update(functions)
+
+
+def dirichlet_function() -> Any:
+    """The autograd Function behind `Dirichlet.rsample`."""
+    return torch.distributions.dirichlet._Dirichlet
+
+
 def never_compiled(function: _F) -> _F:
     """torch.compile may still inline it. Unlike `torch.compiler.disable`, this costs no time."""
     _skip(function.__code__, nor_its_callees=False)

@@ -78,6 +78,14 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if enabled else None
 
 
+def call_outside_autocast(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    floats = floats_in(args, kwargs)
+    if not floats or not autocast_dtype(floats[0]):
+        return call_in(dtype, func, args, kwargs)
+    with torch.autocast(floats[0].device.type, enabled=False):
+        return call_in(dtype, func, args, kwargs)
+
+
 def half_of(floats: list[Tensor]) -> torch.dtype | None:
     """The dtype in which a product of these is computed, unless that is fp32."""
     halves = [x.dtype for x in floats if x.dtype in HALF_DTYPES]
@@ -101,13 +109,19 @@ def attempt(func: Function, args: Any, kwargs: Keywords) -> Any:
         return func(*args, **kwargs)
     except RuntimeError as error:
         floats = floats_in(args, kwargs)
-        if kwargs.get("out") is not None or all(x.dtype == torch.float32 for x in floats):
+        if not floats or kwargs.get("out") is not None or not _ABOUT_DTYPES.search(str(error)):
             raise
-        if not _ABOUT_DTYPES.search(str(error)):
+        # Autocast may have rounded fp32 operands further down, as in a sparse product.
+        if all(x.dtype == torch.float32 for x in floats) and not autocast_dtype(floats[0]):
             raise
     name = func.__name__.partition(".")[0]
     in_place = kwargs.get("inplace") or _WRITES_FIRST_OPERAND.fullmatch(name)
-    return call_in(floats[0].dtype if in_place else torch.float32, func, args, kwargs)
+    return call_outside_autocast(floats[0].dtype if in_place else torch.float32, func, args, kwargs)
+
+
+def _attempt_in(dtype: torch.dtype, func: Function, args: Any, kwargs: Keywords) -> Any:
+    """Sparse products lack some half kernels."""
+    return attempt(func, cast_operands(args, dtype), cast_operands(kwargs, dtype))
 
 
 def product(func: Function, args: Any, kwargs: Keywords) -> Any:
@@ -115,7 +129,7 @@ def product(func: Function, args: Any, kwargs: Keywords) -> Any:
     floats = _mixed(args, kwargs)
     if not floats or (not floats[0].is_cpu and autocast_dtype(floats[0])):
         return attempt(func, args, kwargs)
-    return call_in(half_of(floats) or torch.float32, func, args, kwargs)
+    return _attempt_in(half_of(floats) or torch.float32, func, args, kwargs)
 
 
 def autocast_product(func: Function, args: Any, kwargs: Keywords) -> Any:
@@ -123,15 +137,7 @@ def autocast_product(func: Function, args: Any, kwargs: Keywords) -> Any:
     floats = _mixed(args, kwargs)
     if not floats or autocast_dtype(floats[0]):
         return attempt(func, args, kwargs)
-    return call_in(half_of(floats) or torch.float32, func, args, kwargs)
-
-
-def lstm(func: Function, args: Any, kwargs: Keywords) -> Any:
-    """Under autocast, one that is all fp32 goes to oneDNN, which may lack the half dtype."""
-    floats = floats_in(args, kwargs)
-    if floats and floats[0].is_cpu and (half := half_of(floats)) is not None:
-        return call_in(half, func, args, kwargs)
-    return product(func, args, kwargs)
+    return _attempt_in(half_of(floats) or torch.float32, func, args, kwargs)
 
 
 def promote(func: Function, args: Any, kwargs: Keywords) -> Any:
@@ -161,12 +167,17 @@ def in_fp32(func: Function, args: Any, kwargs: Keywords) -> Any:
 
 
 def without_autocast(func: Function, args: Any, kwargs: Keywords) -> Any:
-    """In fp32, for what autocast refuses on a GPU."""
-    floats = floats_in(args, kwargs)
-    if not floats or not autocast_dtype(floats[0]):
-        return in_fp32(func, args, kwargs)
-    with torch.autocast(floats[0].device.type, enabled=False):
-        return in_fp32(func, args, kwargs)
+    """In fp32, for what autocast refuses on a GPU, or whose inner products it would round."""
+    return call_outside_autocast(torch.float32, func, args, kwargs)
+
+
+def fourier(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """cuFFT takes fp16 only in powers of two. `x * 1j` makes complex fp16, so that is cast too."""
+
+    def widen(x: Tensor) -> Tensor:
+        return x.to(torch.complex64) if x.is_complex() and x.dtype.itemsize == 4 else x
+
+    return in_fp32(func, *map_tensors(widen, (args, kwargs)))
 
 
 def fill(func: Function, args: Any, kwargs: Keywords) -> Any:

@@ -19,6 +19,7 @@ from amp_kit.model.hardware import widens
 from amp_kit.model.islands import Islands
 from amp_kit.model.operands import Operands
 from amp_kit.model.statistics import StatisticsGuard
+from amp_kit.model.weights import flatten_rnns
 from amp_kit.policy import CONVERTED, Policy
 
 _log = logging.getLogger("amp_kit")
@@ -108,6 +109,7 @@ def convert_forwards(
             is_root = module in roots  # it counts its own forwards
             shared = chosen if is_root else alike.setdefault(chosen, chosen)
             forward.install(module, shared, is_root=is_root)
+    flatten_rnns(casts)  # last, since only a converted layer does that in bf16
     return guards
 
 

@@ -27,7 +27,7 @@ from amp_kit.model.casting import (
 )
 
 # So few terms lose no more than a tensor's gradient does when it is used in several places.
-_FEW = 8
+FEW = 8
 # A source with this many times the rows that are touched is not worth widening as a whole.
 _FAR_LARGER = 4
 _INDEX_DTYPES = (torch.int64, torch.int32)
@@ -39,24 +39,17 @@ _IN_PLACE = (
 
 def embedding(func: Function, args: Any, kwargs: Keywords) -> Any:
     if func is F.embedding:
-        return _functional(func, args, kwargs, sparse_at=6)
-    if _argument(args, kwargs, 4, "sparse"):  # its gradient keeps the terms apart
+        apply_max_norm(func, args, kwargs)
+        return (promote if argument(args, kwargs, 6, "sparse") else look_up)(func, args, kwargs)
+    if argument(args, kwargs, 4, "sparse"):  # its gradient keeps the terms apart
         return func(*args, **kwargs)
     return look_up(func, args, kwargs) if len(args) < 2 else _rows(func, args, kwargs, 0, args[1])
 
 
-def embedding_bag(func: Function, args: Any, kwargs: Keywords) -> Any:
-    if func is F.embedding_bag:
-        return _functional(func, args, kwargs, sparse_at=7)
-    return (promote if _argument(args, kwargs, 5, "sparse") else look_up)(func, args, kwargs)
-
-
-def _functional(func: Function, args: Any, kwargs: Keywords, sparse_at: int) -> Any:
-    if _argument(args, kwargs, 3, "max_norm") is not None:
+def apply_max_norm(func: Function, args: Any, kwargs: Keywords) -> None:
+    if argument(args, kwargs, 3, "max_norm") is not None:
         with torch.no_grad():  # it must shrink the rows of the weight itself, and not of a copy
             attempt(func, args, kwargs)
-    is_sparse = _argument(args, kwargs, sparse_at, "sparse")
-    return (promote if is_sparse else look_up)(func, args, kwargs)
 
 
 def index(func: Function, args: Any, kwargs: Keywords) -> Any:
@@ -71,7 +64,7 @@ def index_select(func: Function, args: Any, kwargs: Keywords) -> Any:
 
 
 def gather(func: Function, args: Any, kwargs: Keywords) -> Any:
-    if _indices_along_dim(args, kwargs) <= _FEW or kwargs.get("sparse_grad"):
+    if _indices_along_dim(args, kwargs) <= FEW or kwargs.get("sparse_grad"):
         return func(*args, **kwargs)
     return look_up(func, args, kwargs) if len(args) < 3 else _along(func, args, kwargs, *args[1:3])
 
@@ -79,7 +72,7 @@ def gather(func: Function, args: Any, kwargs: Keywords) -> Any:
 def take_along_dim(func: Function, args: Any, kwargs: Keywords) -> Any:
     if len(args) < 3 or args[2] is None:
         return look_up(func, args, kwargs)
-    if _count(args[1], args[2]) <= _FEW:
+    if _count(args[1], args[2]) <= FEW:
         return func(*args, **kwargs)
     return _along(func, args, kwargs, args[2], args[1])
 
@@ -87,16 +80,21 @@ def take_along_dim(func: Function, args: Any, kwargs: Keywords) -> Any:
 def look_up(func: Function, args: Any, kwargs: Keywords) -> Any:
     """The backward pass adds up the gradients of all that was read from one place."""
     floats = floats_in(args, kwargs)
-    if not floats or not _has_half_gradient(floats[0]) or _indices((args, kwargs)) <= _FEW:
+    if not floats or not has_half_gradient(floats[0]) or _indices((args, kwargs)) <= FEW:
         return promote(func, args, kwargs)
-    result = in_fp32(func, args, kwargs)
+    return widened(func, args, kwargs)
+
+
+def widened(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """In fp32, and rounded once unless an operand was fp32."""
+    floats, result = floats_in(args, kwargs), in_fp32(func, args, kwargs)
     is_mixed = any(x.dtype != floats[0].dtype for x in floats)
     return result if is_mixed else cast_operands(result, floats[0].dtype)
 
 
 def _rows(func: Function, args: Any, kwargs: Keywords, dim: int, index: Tensor) -> Any:
     source = args[0]
-    if not _has_half_gradient(source) or not _touches_a_small_part(source, dim, index):
+    if not has_half_gradient(source) or not _touches_a_small_part(source, dim, index):
         return look_up(func, args, kwargs)
     # All uses of a row read one of its copies. So the other copies' gradients are exact zeros.
     rows, dim = func(*args, **kwargs), dim % source.dim()
@@ -110,7 +108,7 @@ def _rows(func: Function, args: Any, kwargs: Keywords, dim: int, index: Tensor) 
 def _along(func: Function, args: Any, kwargs: Keywords, dim: int, index: Tensor) -> Any:
     """As `_rows`. Autograd would keep the whole source's fp32 copy, which may be all the logits."""
     source = args[0]
-    if not _has_half_gradient(source) or not _touches_a_small_part(source, dim, index, along=True):
+    if not has_half_gradient(source) or not _touches_a_small_part(source, dim, index, along=True):
         return look_up(func, args, kwargs)
     values = func(*args, **kwargs)
     keys = index.expand(values.shape).transpose(dim, -1).contiguous()
@@ -129,19 +127,19 @@ def index_add(func: Function, args: Any, kwargs: Keywords) -> Any:
 
 
 def scatter_add(func: Function, args: Any, kwargs: Keywords) -> Any:
-    is_few = _indices_along_dim(args, kwargs) <= _FEW
+    is_few = _indices_along_dim(args, kwargs) <= FEW
     return (_plainly if is_few else accumulate)(func, args, kwargs)
 
 
 def put(func: Function, args: Any, kwargs: Keywords) -> Any:
-    adds = _argument(args, kwargs, 3, "accumulate")
+    adds = argument(args, kwargs, 3, "accumulate")
     return (accumulate if adds else _plainly)(func, args, kwargs)
 
 
 def accumulate(func: Function, args: Any, kwargs: Keywords) -> Any:
     """It adds values into its first operand, or into a copy of that."""
     floats = floats_in(args, kwargs)
-    if not floats or floats[0].dtype not in HALF_DTYPES or _indices((args, kwargs)) <= _FEW:
+    if not floats or floats[0].dtype not in HALF_DTYPES or _indices((args, kwargs)) <= FEW:
         return _plainly(func, args, kwargs)
     result = in_fp32(func, args, kwargs)
     if _is_in_place(func):
@@ -159,11 +157,11 @@ def _is_in_place(func: Function) -> bool:
     return func.__name__.partition(".")[0].endswith("_")
 
 
-def _argument(args: Any, kwargs: Keywords, position: int, name: str) -> Any:
+def argument(args: Any, kwargs: Keywords, position: int, name: str) -> Any:
     return args[position] if position < len(args) else kwargs.get(name)
 
 
-def _has_half_gradient(source: Tensor) -> bool:
+def has_half_gradient(source: Tensor) -> bool:
     has_gradient = source.requires_grad and torch.is_grad_enabled()
     # torch.jit.trace insists on the same graph with and without gradients.
     return has_gradient and source.dtype in HALF_DTYPES and not _torch.is_jit_tracing()
@@ -181,7 +179,7 @@ def _indices(value: Any) -> Any:
 
 
 def _indices_along_dim(args: Any, kwargs: Keywords) -> Any:
-    dim, index = _argument(args, kwargs, 1, "dim"), _argument(args, kwargs, 2, "index")
+    dim, index = argument(args, kwargs, 1, "dim"), argument(args, kwargs, 2, "index")
     return _count(index, dim)
 
 
@@ -190,9 +188,9 @@ def _count(index: Tensor, dim: int | None = None) -> int:
     if not index.dim():
         return 1
     if is_recorded():
-        return _FEW + 1
+        return FEW + 1
     count = index.numel() if dim is None else index.shape[dim]
-    return count if isinstance(count, int) else _FEW + 1
+    return count if isinstance(count, int) else FEW + 1
 
 
 def _touches_a_small_part(source: Tensor, dim: int, index: Tensor, *, along: bool = False) -> bool:
@@ -204,7 +202,7 @@ def _touches_a_small_part(source: Tensor, dim: int, index: Tensor, *, along: boo
     if index.dtype not in _INDEX_DTYPES or index.device != source.device or not source.numel():
         return False
     rows = source.shape[dim] if source.dim() else 1
-    return _FEW < _count(index, dim if along else None) < rows / _FAR_LARGER
+    return FEW < _count(index, dim if along else None) < rows / _FAR_LARGER
 
 
 def _one_place_for_each(index: Tensor, rows: int) -> Tensor:

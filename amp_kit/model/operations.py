@@ -6,8 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from amp_kit.model import casting, lookups
+from amp_kit._torch import dispatcher
+from amp_kit.model import bags, casting, lookups, recurrent, running_sums
 from amp_kit.model.casting import CastingRule
+
+_LOSSES = [name for name in dir(F) if name.endswith("_loss")]
+_BESSELS_AND_POLYNOMIALS = [x for x in dir(torch.special) if "bessel" in x or "polynomial" in x]
+_FFTS = [f"{kind}fft{dims}" for kind in ("", "i", "r", "ir", "h", "ih") for dims in ("", "2", "n")]
 
 # A name stands for the functions and methods that have it, and for the operator.
 _NAMES: dict[CastingRule, str] = {
@@ -16,27 +21,32 @@ _NAMES: dict[CastingRule, str] = {
         conv3d conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention
         multi_head_attention_forward""",
     casting.product: """bilinear __rmatmul__ mv addmv einsum tensordot multi_dot convolution
-        conv_tbc gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell""",
-    casting.lstm: "lstm",
+        conv_tbc lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell""",
+    recurrent.layer: "gru rnn_tanh rnn_relu",
+    recurrent.lstm: "lstm",
     # Any other operation is promoted too, once torch has rejected the mix. Naming the common ones
     # spares that exception, and lets torch.compile follow.
     casting.autocast_promote: "layer_norm group_norm prelu",
-    casting.promote: """rms_norm lerp grid_sample grid_sampler dot cross index_copy scatter
+    casting.promote: """rms_norm lerp dot vdot vecdot chain_matmul cross index_copy scatter
         masked_scatter linear_cross_entropy""",
     casting.write: "__setitem__ index_copy_ scatter_ masked_scatter_ lerp_",
     # A half loss has three digits, and in fp16 its own gradient, the loss scale, overflows. The
-    # epsilon of normalize and cosine_similarity is 0 in fp16. matrix_exp returns garbage in half.
-    # The rest have no half kernels, or make half complex numbers, which have few.
-    casting.in_fp32: " ".join(name for name in dir(F) if name.endswith("_loss"))
+    # epsilon of normalize and cosine_similarity is 0 in fp16. The rest lack a half kernel on CUDA,
+    # forward or backward, or make half complex numbers, which have few.
+    casting.in_fp32: " ".join([*_LOSSES, *_BESSELS_AND_POLYNOMIALS])
     + """ cross_entropy cross_entropy_loss nll_loss_nd binary_cross_entropy_with_logits kl_div
-        normalize cosine_similarity matrix_exp
-        cholesky det slogdet logdet eigh inv inverse pinv qr solve solve_triangular svd svdvals
-        householder_product cdist quantile complex polar view_as_complex stft
-        fft fft2 fftn rfft rfft2 rfftn""",
-    casting.without_autocast: "binary_cross_entropy",
+        normalize cosine_similarity cdist pdist quantile nanquantile histc igamma igammac gammainc
+        gammaincc i1 i1e zeta ndtri log_ndtr erfcx airy_ai complex view_as_complex""",
+    # Decompositions have no half kernels, and matrix_exp returns garbage in half.
+    casting.without_autocast: """binary_cross_entropy matrix_exp matrix_sqrth matrix_rank polar
+        cholesky cholesky_ex cholesky_inverse cholesky_solve det slogdet logdet eig eigvals eigh
+        eigvalsh inv inv_ex inverse pinv pinverse tensorinv tensorsolve qr geqrf orgqr ormqr
+        householder_product ldl_factor ldl_factor_ex ldl_solve lstsq lu lu_factor lu_factor_ex
+        lu_solve lu_unpack solve solve_ex solve_triangular triangular_solve svd svdvals""",
+    casting.fourier: " ".join([*_FFTS, "stft istft"]),
     casting.fill: "masked_fill masked_fill_",
     lookups.embedding: "embedding",
-    lookups.embedding_bag: "embedding_bag",
+    bags.embedding_bag: "embedding_bag",
     lookups.index: "index",
     lookups.index_select: "index_select",
     lookups.gather: "gather",
@@ -46,16 +56,26 @@ _NAMES: dict[CastingRule, str] = {
     lookups.scatter_add: "scatter_add scatter_add_ scatter_reduce scatter_reduce_",
     lookups.put: "index_put index_put_ put put_",
     lookups.accumulate: "index_reduce index_reduce_",
+    running_sums.scan: "cumsum cumprod logcumsumexp",
+    running_sums.scan_in_place: "cumsum_ cumprod_",
+    running_sums.interpolate: "interpolate",
+    running_sums.upsample: """upsample_linear1d upsample_bilinear2d upsample_trilinear3d
+        upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
+    running_sums.pad: "pad",
+    running_sums.rounded_once: "grid_sample grid_sampler",
 }
 _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
 
-PRODUCTS = (casting.autocast_product, casting.product, casting.lstm)
+PRODUCTS = (casting.autocast_product, casting.product, recurrent.layer, recurrent.lstm)
 FUNCTIONS: dict[Any, CastingRule] = {
     getattr(owner, name): rule
     for name, rule in _RULES.items()
-    for owner in (torch, Tensor, F, torch.linalg, torch.fft)
+    for owner in (torch, Tensor, F, torch.linalg, torch.fft, torch.special)
     if callable(getattr(owner, name, None))
 }
+# torch.compile traces through the Python functions of these names, and meets only what they call.
+BINDINGS = {dispatcher.binding(name): _RULES[name] for name in ("pad", "stft", "istft")}
+FUNCTIONS |= BINDINGS
 
 # Python functions whose parts, which are all that the dispatcher sees, would get the wrong rules.
 WHOLE_FUNCTIONS = [
@@ -73,8 +93,8 @@ _TOLERANT = """add sub subtract rsub mul multiply div divide true_divide floor_d
     hstack vstack copy fill outer to type_as expand_as view_as reshape_as resize_as is_same_size
     is_set_to set set_data result_type broadcast_tensors repeat_interleave"""
 # An operator with one operand needs Python only if some device lacks its half kernel.
-_MAY_LACK_HALF = """angle avg_pool3d cholesky_inverse geqrf histc histogram histogramdd lu_unpack
-    nanquantile nuclear_norm pdist pinverse trace _lu_with_info _sample_dirichlet _standard_gamma"""
+_MAY_LACK_HALF = """angle avg_pool3d histogram histogramdd nuclear_norm trace _lu_with_info
+    _sample_dirichlet _standard_gamma"""
 # Or if it is often given a number that fp16 cannot hold, such as -1e9.
 _TAKE_A_BOUND = """clamp clip clamp_min clamp_max hardtanh threshold full_like new_full fill
     index_fill constant_pad_nd"""
@@ -91,7 +111,9 @@ def rule_of_operator(qualified_name: str, tensors: int) -> CastingRule | None:
     namespace, _, name = qualified_name.partition("::")
     if namespace != "aten":
         return casting.attempt
-    if rule := _RULES.get(name.removeprefix("linalg_").removeprefix("fft_")):
+    if rule := _RULES.get(
+        name.removeprefix("linalg_").removeprefix("fft_").removeprefix("special_")
+    ):
         return rule
     if name in _ATTEMPTED or name.startswith(_FAMILIES_THAT_MAY_LACK_HALF):
         return casting.attempt

@@ -9,7 +9,7 @@ import torch
 
 from amp_kit import _torch
 from amp_kit._torch import dispatcher
-from amp_kit.model import dispatch, regions
+from amp_kit.model import dispatch, operations, regions
 from amp_kit.model.casting import Function
 from amp_kit.model.operands import Operands, thread
 
@@ -57,6 +57,7 @@ def run(operands: Operands, function: Function, /, *args: Any, **kwargs: Any) ->
 @_torch.constant_when_compiled
 def _begin_traced_forward() -> bool:
     """Unless it is a compiled part of a forward that runs eagerly."""
+    dispatcher.show_to_traced_modes(operations.BINDINGS)
     if is_outermost := thread.operands is None:
         regions.begin_forward(0)
     return is_outermost

@@ -1,6 +1,6 @@
 """Brings the casting rules to the places in torch that the dispatch key cannot see.
 
-Each hook is installed once for the process, and does nothing outside a converted forward.
+Each hook is installed once for the process, and leaves unconverted models alone.
 """
 
 import functools
@@ -9,10 +9,11 @@ import sys
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from amp_kit import _torch
-from amp_kit._torch import dispatcher, patches
+from amp_kit._torch import cudnn, dispatcher, patches
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import (
     casting,
@@ -20,6 +21,7 @@ from amp_kit.model import (
     containers,
     dispatch,
     operations,
+    recurrent,
     regions,
     scope,
     statistics,
@@ -42,6 +44,9 @@ def install() -> None:
     for module in (*own, sys.modules[__name__], dispatcher, patches, _torch):
         dispatcher.never_compile_any_of(module)
     _follow_checkpoints()
+    _widen_dirichlet_samples()
+    cudnn.wrap_method("flatten_parameters", _flatten_parameters)
+    cudnn.wrap_method("__setstate__", _set_recurrent_state)
     for function in subclasses_of(torch.autograd.Function):
         _follow_custom_fwd(function)
     patches.on_new_autograd_function(_follow_custom_fwd)
@@ -75,6 +80,32 @@ def _follow_checkpoints() -> None:
         return result
 
     CheckpointFunction.forward = staticmethod(forward)  # type: ignore[method-assign]
+
+
+def _flatten_parameters(own: Function, layer: nn.RNNBase) -> None:
+    """torch calls it after `.to()`, and when a weight has been replaced."""
+    if casts.casts_of(layer) is None or not recurrent.flatten(layer):
+        own(layer)
+
+
+def _set_recurrent_state(own: Function, layer: nn.RNNBase, state: Keywords) -> None:
+    own(layer, state)
+    if casts.casts_of(layer) is not None:
+        recurrent.flatten_copy(layer)
+
+
+def _widen_dirichlet_samples() -> None:
+    """No device has their gradient in half. `Beta` draws its samples from them too."""
+    function = dispatcher.dirichlet_function()
+    own_forward = function.forward
+
+    @functools.wraps(own_forward)
+    def forward(ctx: Any, concentration: Tensor) -> Any:
+        if concentration.dtype in HALF_DTYPES and scope.current_operands() is not None:
+            concentration = concentration.float()
+        return own_forward(ctx, concentration)
+
+    function.forward = staticmethod(forward)
 
 
 def _follow_custom_fwd(function: Any) -> None:

@@ -86,7 +86,6 @@ def cast_weights(models: Sequence[nn.Module], plan: Plan) -> dict[Tensor, Tensor
         earlier[tensor], grad = tensor.data, tensor.grad
         set_values(tensor, tensor.detach().to(dtype))
         tensor.grad = None if grad is None else grad.to(dtype)
-    flatten_rnns(modules)
     return earlier
 
 
