@@ -12,6 +12,7 @@ from amp_kit.model.casting import (
     CASTABLE,
     Function,
     Keywords,
+    autocast_dtype,
     call_in,
     call_outside_autocast,
     floats_in,
@@ -22,26 +23,36 @@ from amp_kit.model.casting import (
 
 
 def layer(func: Function, args: Any, kwargs: Keywords) -> Any:
-    """Whatever its own dtype, autocast would run cuDNN in fp16, where small gradients vanish."""
     floats = floats_in(args, kwargs)
-    if not floats or not cudnn.serves(floats[0]):
-        return product(func, args, kwargs)
-    dtype = half_of(floats) or torch.float32
-    if not kwargs and not is_recorded():
-        at = 3 if isinstance(args[3], (list, tuple)) else 2  # a packed sequence takes two places
-        weights, _, layers, _, _, bidirectional = args[at : at + 6]
-        layout = _layout_of(weights, layers, bidirectional, dtype)
-        if layout is not None and not _lie_in(layout, weights, dtype):
-            args = (*args[:at], _flat_copies(weights, layout, dtype), *args[at + 1 :])
-    return call_outside_autocast(dtype, func, args, kwargs)
+    if floats and cudnn.serves(floats[0]):
+        return _for_cudnn(func, args, kwargs, floats)
+    return product(func, args, kwargs)
 
 
 def lstm(func: Function, args: Any, kwargs: Keywords) -> Any:
     """Under autocast, one that is all fp32 goes to oneDNN, which may lack the half dtype."""
     floats = floats_in(args, kwargs)
-    if floats and floats[0].is_cpu and not cudnn.serves(floats[0]) and (half := half_of(floats)):
+    if floats and cudnn.serves(floats[0]):
+        return _for_cudnn(func, args, kwargs, floats)
+    if floats and floats[0].is_cpu and (half := half_of(floats)) is not None:
         return call_in(half, func, args, kwargs)
-    return layer(func, args, kwargs)
+    return product(func, args, kwargs)
+
+
+def _for_cudnn(func: Function, args: Any, kwargs: Keywords, floats: list[Tensor]) -> Any:
+    """Whatever its own dtype, autocast would run cuDNN in fp16, where small gradients vanish."""
+    needs_casts = autocast_dtype(floats[0]) or len({x.dtype for x in floats}) > 1
+    dtype = (half_of(floats) or torch.float32) if needs_casts else floats[0].dtype
+    if not kwargs:
+        at = 3 if isinstance(args[3], (list, tuple)) else 2  # a packed sequence takes two places
+        weights, _, layers, _, _, bidirectional = args[at : at + 6]
+        if _are_plain(weights) and (weights[0].dtype != dtype or not _share_memory(weights)):
+            layout = cudnn.layout_of(weights, layers, bidirectional, dtype)
+            if layout is not None and all(w.dtype in CASTABLE for w in weights):
+                args = (*args[:at], _flat_copies(weights, layout, dtype), *args[at + 1 :])
+    if needs_casts:
+        return call_outside_autocast(dtype, func, args, kwargs)
+    return func(*args, **kwargs)
 
 
 def flatten(module: nn.RNNBase) -> bool:
@@ -50,19 +61,18 @@ def flatten(module: nn.RNNBase) -> bool:
     False if they are of a kind that is left to torch.
     """
     weights = cudnn.weights_of(module)
-    if not _are_plain(weights):
+    if not _are_plain(weights) or weights[0].dtype not in CASTABLE:
         return False
     # FSDP gathers each step's values into the memory that these have now. And a weight that a
     # parametrization computes is new in each forward. The rule gives cuDNN copies of both.
     if cudnn.is_gathered_by_fsdp(module) or not all(isinstance(w, nn.Parameter) for w in weights):
         return True
-    dtype = weights[0].dtype
-    if any(w.dtype != dtype for w in weights) or len({w.data_ptr() for w in weights}) < len(
-        weights
-    ):
+    are_alike = len({(w.dtype, w.device) for w in weights}) == 1
+    if not are_alike or len({w.data_ptr() for w in weights}) < len(weights):  # or some are tied
         return True
-    layout = _layout_of(weights, module.num_layers, bool(module.bidirectional), dtype)
-    if layout is not None and not _lie_in(layout, weights, dtype):
+    dtype = weights[0].dtype
+    layout = cudnn.layout_of(weights, module.num_layers, bool(module.bidirectional), dtype)
+    if layout is not None and not _lie_in(layout, weights):
         with torch.inference_mode(weights[0].is_inference()), torch.no_grad():
             for weight, copy in zip(weights, _flat_copies(weights, layout, dtype), strict=True):
                 weight.data = copy
@@ -79,25 +89,19 @@ def flatten_copy(module: nn.RNNBase) -> None:
 def _are_plain(weights: Sequence[Any]) -> bool:
     if not weights or is_recorded() or dispatcher.is_in_transform():
         return False
-    return all(
-        type(w) in _torch.PLAIN_TYPES and w.dtype in CASTABLE and w.device == weights[0].device
-        for w in weights
-    ) and cudnn.serves(weights[0])
+    return set(map(type, weights)).issubset(_torch.PLAIN_TYPES) and cudnn.serves(weights[0])
 
 
-def _layout_of(
-    weights: Sequence[Tensor], layers: int, bidirectional: bool, dtype: torch.dtype
-) -> cudnn.Layout | None:
-    return cudnn.layout_of(weights, layers, bidirectional, dtype) if _are_plain(weights) else None
+def _share_memory(weights: Sequence[Tensor]) -> bool:
+    """That is enough to ask in each forward, since torch checks the rest."""
+    return len(set(map(Tensor.untyped_storage, weights))) == 1
 
 
-def _lie_in(layout: cudnn.Layout, weights: Sequence[Tensor], dtype: torch.dtype) -> bool:
-    storage, width = weights[0].untyped_storage(), dtype.itemsize
-    start = storage.data_ptr()
-    return storage.nbytes() >= layout.size * width and all(
-        w.dtype == dtype and w.data_ptr() == start + offset * width and w.is_contiguous()
-        for w, offset in zip(weights, layout.offsets, strict=True)
-    )
+def _lie_in(layout: cudnn.Layout, weights: Sequence[Tensor]) -> bool:
+    if not _share_memory(weights) or not all(w.is_contiguous() for w in weights):
+        return False
+    has_room = weights[0].untyped_storage().nbytes() >= layout.size * weights[0].element_size()
+    return has_room and tuple(w.storage_offset() for w in weights) == layout.offsets
 
 
 def _flat_copies(
