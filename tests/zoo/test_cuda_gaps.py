@@ -28,7 +28,7 @@ LEFT_OUT = re.compile(
 def lacks_half(info):
     forward, backward = info.supported_dtypes("cuda"), info.supported_backward_dtypes("cuda")
     has_gradient = info.supports_autograd and torch.float32 in backward
-    return torch.float32 in forward and not HALVES <= (backward if has_gradient else forward)
+    return torch.float32 in forward and not (backward if has_gradient else forward) >= HALVES
 
 
 LACKING = [x for x in OPERATORS if lacks_half(x) and not LEFT_OUT.fullmatch(x.full_name)]
