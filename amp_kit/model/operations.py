@@ -62,6 +62,10 @@ _NAMES: dict[CastingRule, str] = {
     running_sums.upsample: """upsample_linear1d upsample_bilinear2d upsample_trilinear3d
         upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
     running_sums.pad: "pad",
+    running_sums.pool: "avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d",
+    running_sums.adaptive_pool: "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
+    running_sums.unfold: "unfold",
+    running_sums.patches: "im2col",
     running_sums.rounded_once: "grid_sample grid_sampler",
 }
 _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
@@ -93,7 +97,7 @@ _TOLERANT = """add sub subtract rsub mul multiply div divide true_divide floor_d
     hstack vstack copy fill outer to type_as expand_as view_as reshape_as resize_as is_same_size
     is_set_to set set_data result_type broadcast_tensors repeat_interleave"""
 # An operator with one operand needs Python only if some device lacks its half kernel.
-_MAY_LACK_HALF = """angle avg_pool3d histogram histogramdd nuclear_norm trace _lu_with_info
+_MAY_LACK_HALF = """angle histogram histogramdd nuclear_norm trace _lu_with_info
     _sample_dirichlet _standard_gamma"""
 # Or if it is often given a number that fp16 cannot hold, such as -1e9.
 _TAKE_A_BOUND = """clamp clip clamp_min clamp_max hardtanh threshold full_like new_full fill

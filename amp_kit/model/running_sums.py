@@ -1,10 +1,14 @@
 """Casting rules for other operations whose kernels keep a long sum in half, as look-ups do.
 
 A GPU rounds a cumulative sum after each term. It does the same in the backward pass of an
-interpolation, and every device does in that of a sampled grid or a replicated edge.
+interpolation, and every device does in that of a sampled grid, a replicated edge or windows that
+overlap.
 """
 
+import math
 from typing import Any
+
+import torch.nn.functional as F
 
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.casting import (
@@ -41,7 +45,10 @@ def upsample(func: Function, args: Any, kwargs: Keywords) -> Any:
 
 
 def interpolate(func: Function, args: Any, kwargs: Keywords) -> Any:
-    blends = argument(args, kwargs, 3, "mode") in ("linear", "bilinear", "trilinear", "bicubic")
+    mode = argument(args, kwargs, 3, "mode")
+    if mode == "area" and has_half_gradient(argument(args, kwargs, 0, "input")):
+        return widened(func, args, kwargs)
+    blends = mode in ("linear", "bilinear", "trilinear", "bicubic")
     return (upsample if blends else attempt)(func, args, kwargs)
 
 
@@ -50,6 +57,47 @@ def pad(func: Function, args: Any, kwargs: Keywords) -> Any:
     if replicates and any(width > FEW for width in argument(args, kwargs, 1, "pad")):
         return rounded_once(func, args, kwargs)
     return attempt(func, args, kwargs)
+
+
+def pool(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """A GPU's own kernels sum in fp32, up to two dimensions."""
+    x, sizes = argument(args, kwargs, 0, "input"), argument(args, kwargs, 1, "kernel_size")
+    strides = argument(args, kwargs, 2, "stride") or sizes
+    terms = _overlap(sizes, strides, x.dim() - 2) if x.is_cpu or x.dim() > 4 else 1
+    return _with_terms(terms, x, func, args, kwargs)
+
+
+def adaptive_pool(func: Function, args: Any, kwargs: Keywords) -> Any:
+    """Its windows overlap if it enlarges."""
+    x, sizes = argument(args, kwargs, 0, "input"), argument(args, kwargs, 1, "output_size")
+    sizes = sizes if isinstance(sizes, (list, tuple)) else [sizes] * (x.dim() - 2)
+    pairs = zip(reversed(sizes), reversed(x.shape), strict=False)
+    terms = math.prod([new // old for new, old in pairs if new is not None and new > old > 0])
+    return _with_terms(terms, x, func, args, kwargs)
+
+
+def unfold(func: Function, args: Any, kwargs: Keywords) -> Any:
+    if func is F.unfold:
+        return patches(func, args, kwargs)
+    terms = _overlap(argument(args, kwargs, 2, "size"), argument(args, kwargs, 3, "step"), 1)
+    return _with_terms(terms, args[0], func, args, kwargs)
+
+
+def patches(func: Function, args: Any, kwargs: Keywords) -> Any:
+    x, sizes = argument(args, kwargs, 0, "input"), argument(args, kwargs, 1, "kernel_size")
+    terms = _overlap(sizes, argument(args, kwargs, 4, "stride") or 1, 2) if x.is_cpu else 1
+    return _with_terms(terms, x, func, args, kwargs)
+
+
+def _overlap(sizes: Any, strides: Any, dims: int) -> int:
+    """How many windows an element lies in."""
+    sizes, strides = (x if isinstance(x, (list, tuple)) else [x] * dims for x in (sizes, strides))
+    pairs = zip(sizes, strides, strict=False)
+    return math.prod([max(size // stride, 1) for size, stride in pairs if stride > 0])
+
+
+def _with_terms(terms: int, x: Any, func: Function, args: Any, kwargs: Keywords) -> Any:
+    return (widened if terms > FEW and has_half_gradient(x) else attempt)(func, args, kwargs)
 
 
 def rounded_once(func: Function, args: Any, kwargs: Keywords) -> Any:

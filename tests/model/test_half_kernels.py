@@ -184,7 +184,8 @@ def test_a_half_bag_with_fp32_sample_weights_trains_as_in_float64(kind, has_key,
     reference = nn.EmbeddingBag.from_pretrained(table.double(), kind == "frozen", **options)
     model = nn.EmbeddingBag.from_pretrained(table, kind == "frozen", **options)
     amp_kit.convert(model, dtype="bf16", cast_inputs=False)
-    monkeypatch.setattr(dispatch, "is_usable", lambda: has_key)
+    if not has_key:
+        monkeypatch.setattr(dispatch, "is_usable", lambda: False)
     index, offsets = torch.tensor([0, 4, 2, 2, 4, 1]), torch.tensor([0, 3, 3])
     for given in ((index, offsets), (index.view(2, 3), None)):
         scales, results = torch.rand(given[0].shape), []
@@ -197,3 +198,29 @@ def test_a_half_bag_with_fp32_sample_weights_trains_as_in_float64(kind, has_key,
                 results[-1].append(each.weight.grad.double().to_dense())
         for actual, expected in zip(*results, strict=True):
             assert_near(actual, expected, torch.bfloat16, roundings=1)
+
+
+WINDOWS = {
+    "Tensor.unfold": ((1024,), lambda x: x.unfold(0, 512, 1)),
+    "F.unfold": ((1, 1, 48, 48), lambda x: F.unfold(x, 24)),
+    "avg_pool1d": ((1, 1, 1024), lambda x: F.avg_pool1d(x, 512, 1)),
+    "avg_pool2d": ((1, 1, 64, 64), lambda x: F.avg_pool2d(x, 32, stride=1)),
+    "max_pool2d": (
+        (1, 1, 47, 47),
+        lambda x: F.max_pool2d(x + torch.eye(47)[23].diag().to(x), 24, 1),
+    ),
+    "adaptive": ((1, 1, 2, 2), lambda x: F.adaptive_avg_pool2d(x, 64)),
+    "area": ((1, 1, 2, 2), lambda x: F.interpolate(x, size=64, mode="area")),
+}
+
+
+@pytest.mark.parametrize("has_key", [True, False])
+@pytest.mark.parametrize("name", WINDOWS)
+def test_the_gradient_of_windows_that_overlap_is_summed_in_fp32(name, has_key, monkeypatch):
+    if not has_key:
+        monkeypatch.setattr(dispatch, "is_usable", lambda: False)
+    shape, function = WINDOWS[name]
+    x, given = (torch.ones(shape, dtype=t, requires_grad=True) for t in (torch.float64, None))
+    function(x).sum().backward()
+    converted(Custom(lambda m, x: function(x)), dtype="bf16")[0](given).sum().backward()
+    assert_near(given.grad, x.grad, torch.bfloat16, roundings=1, where=name)

@@ -1,6 +1,5 @@
 """Checkpoints: where they may come from, and which are refused."""
 
-import contextlib
 import dataclasses
 from functools import partial
 
@@ -18,11 +17,13 @@ FINE = 1 + 2**-12  # neither half dtype holds it
 
 
 def test_scaler_counters_and_the_count_of_skips_resume(half_rig):
-    run = half_rig.build(Weights([0]), loss_scale="dynamic", max_skipped_steps=2)
+    run, resumed = (
+        half_rig.build(Weights([0]), loss_scale=amp_kit.DynamicGradScaler(), max_skipped_steps=2)
+        for _ in range(2)
+    )
     run.step([INF])
-    resumed = half_rig.build(Weights([0]), loss_scale="dynamic", max_skipped_steps=2)
     resumed.load(through_a_file(run.snapshot()))
-    with contextlib.suppress(amp_kit.NonFiniteError):  # on a GPU the error comes a step later
+    with pytest.raises(amp_kit.NonFiniteError, match="2 steps in a row"):
         resumed.step([INF])
     assert resumed.opt.loss_scale == 2**15
     with pytest.raises(amp_kit.NonFiniteError, match="3 steps in a row"):

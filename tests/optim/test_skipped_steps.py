@@ -65,7 +65,7 @@ def skip_until_refused(run, make_loss):
             run.opt.zero_grad()
             run.opt.backward(make_loss())
             run.opt.step()
-            assert run.opt.last_step.skipped  # this waits for a GPU, which bounds its lag
+            assert run.opt.last_step.skipped
     return str(error.value)
 
 
@@ -75,8 +75,7 @@ def test_endless_nan_is_an_error_that_names_the_parameters(rig, sgd):
     assert "loss was already non-finite" in message
     assert "Parameters hit: 1. " in message
     assert run.values() == [1, 2]
-    if rig.device.type == "cpu":
-        assert message.startswith("3 steps in a row")
+    assert message.startswith("3 steps in a row")
 
 
 def test_the_error_tells_a_fault_in_the_backward_pass(rig):
