@@ -101,7 +101,7 @@ def _warn_of_stages(params: list[Tensor], groups: ParallelGroups) -> None:
         return
     replicas = [p.detach() for p in params if not is_dtensor(p) and not sharding(p, groups)]
     here = sum(p.real.sum(dtype=torch.float32).item() for p in replicas)
-    mean = torch.tensor(float(here), device=device_for(groups.tensor))
+    mean = torch.tensor(float(here), device=device_for(groups.tensor, params))
     average_([mean], groups.tensor)
     if not math.isclose(here, mean.item(), rel_tol=1e-4):
         warnings.warn(

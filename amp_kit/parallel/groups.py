@@ -1,10 +1,12 @@
 """The process groups of a layout."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 
 def is_distributed() -> bool:
@@ -29,13 +31,25 @@ def size_of(group: Any) -> int:
     return 1 if group is None else dist.get_world_size(group)
 
 
-def device_for(group: Any) -> torch.device:
-    """Where a collective's tensors go. From the backend alone, so that all ranks agree."""
+def device_for(group: Any, weights: Iterable[Tensor]) -> torch.device:
+    """Where a collective's tensors go. The backend alone picks the kind, so that all ranks agree.
+
+    The weights pick the GPU: without `set_device`, the current one is GPU 0 on every rank.
+    """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
     if accelerator is None or backends.get(accelerator.type, "gloo") == "gloo":
         return torch.device("cpu")
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    own = next((p.device for p in weights if p.device.type == accelerator.type), None)
+    current = torch.accelerator.current_device_index
+    return own or group.bound_device_id or torch.device(accelerator.type, current())
+
+
+def all_reduced(tensor: Tensor, group: Any, device: torch.device, operation: Any = None) -> Tensor:
+    """The sum unless told, by way of `device`. It may write to `tensor`."""
+    moved = tensor.to(device)
+    dist.all_reduce(moved, dist.ReduceOp.SUM if operation is None else operation, group)
+    return moved.to(tensor.device)
 
 
 @dataclass(frozen=True)
@@ -86,8 +100,10 @@ def is_last_stage(groups: ParallelGroups) -> bool:
     return dist.get_rank(groups.pipeline) == size_of(groups.pipeline) - 1
 
 
-def gathered(value: Any, group: Any) -> list[Any]:
+def gathered(value: Any, group: Any, weights: Iterable[Tensor]) -> list[Any]:
     """Every rank's picklable value."""
     values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
+    # torch sends the pickles through the current GPU.
+    with torch.accelerator.device_index(device_for(group, weights).index):
+        dist.all_gather_object(values, value, group)
     return values

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from amp_kit.parallel.groups import ParallelGroups, device_for, size_of
 from amp_kit.parallel.marks import sharding
-from amp_kit.parallel.shards import is_dtensor, local, offset_of_shard
+from amp_kit.parallel.shards import is_dtensor, joined, local, offset_of_shard
 
 
 class HandShards:
@@ -69,9 +69,8 @@ class HandShards:
             p: dim for p in params if p not in self._lengths and (dim := self._dim(p)) is not None
         }
         if new:
-            ours = torch.tensor(
-                [p.shape[dim] for p, dim in new.items()], device=device_for(self._group)
-            )
+            device = device_for(self._group, new)
+            ours = torch.tensor([p.shape[dim] for p, dim in new.items()], device=device)
             lengths = [torch.empty_like(ours) for _ in range(size_of(self._group))]
             dist.all_gather(lengths, ours, self._group)
             self._lengths.update(zip(new, torch.stack(lengths, 1).tolist(), strict=True))
@@ -112,13 +111,13 @@ class HandShards:
         if is_dtensor(value):
             if _cut_as_dtensors_are(lengths):
                 return local(value)
-            value = value.full_tensor()  # type: ignore[attr-defined]
+            value = joined(value)
         return value.split(lengths, dim)[dist.get_rank(self._group)]
 
     def whole(self, p: Tensor, value: Any) -> Tensor:
         """All ranks' parts of `value`, joined, on every rank."""
         if self._dim(p) is None:
-            return value.full_tensor() if is_dtensor(value) else value  # type: ignore[no-any-return]
+            return joined(value)
         if not self._joins(p):
             raise ValueError(
                 "A weight's mark does not say how its slices join, so it cannot be gathered. "
@@ -134,7 +133,8 @@ class HandShards:
             return sliced
         from torch.distributed.tensor import distribute_tensor
 
-        return distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None).to_local()
+        cut = distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None)
+        return cut.to_local().to(whole.device)  # torch has moved one from the host to the mesh
 
     def _joins(self, p: Tensor) -> bool:
         marked = sharding(p, self._groups)
@@ -151,12 +151,13 @@ class HandShards:
     def _joined(self, p: Tensor, value: Tensor) -> Tensor:
         dim, lengths = self._dim(p) or 0, self._lengths[p]
         rows = value.detach().movedim(dim, 0)
-        padded = rows.new_zeros(max(lengths), *rows.shape[1:], device=device_for(self._group))
+        device = device_for(self._group, [p])
+        padded = rows.new_zeros(max(lengths), *rows.shape[1:], device=device)
         padded[: len(rows)] = rows
         pieces = [torch.empty_like(padded) for _ in lengths]
         dist.all_gather(pieces, padded, self._group)
-        joined = torch.cat([piece[:n] for piece, n in zip(pieces, lengths, strict=True)])
-        return joined.movedim(0, dim).contiguous().to(value.device)
+        whole = torch.cat([piece[:n] for piece, n in zip(pieces, lengths, strict=True)])
+        return whole.movedim(0, dim).contiguous().to(value.device)
 
 
 def _cut_as_dtensors_are(lengths: list[int]) -> bool:

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from amp_kit import _checks
+from amp_kit._torch.distributed import dtensor_around
 from amp_kit.parallel.groups import ParallelGroups, as_group, size_of
-from amp_kit.parallel.shards import is_dtensor
+from amp_kit.parallel.shards import is_dtensor, joined, local
 
 _REDUCTIONS = ("mean", "sum", "none")
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -47,14 +48,13 @@ class VocabParallelCrossEntropyLoss(nn.Module):
     def forward(self, logits: Any, target: Any) -> Tensor:
         if not logits.is_floating_point() or not logits.dim():
             raise ValueError("The logits come first, as floats of shape [..., columns].")
-        if is_dtensor(target):
-            target = target.full_tensor()
+        target = joined(target)
         if target.dtype not in _INDEX_DTYPES or target.shape != logits.shape[:-1]:
             raise ValueError(
                 f"The target must hold a class index for each row of logits: integers of shape "
                 f"{tuple(logits.shape[:-1])}, not {target.dtype} of shape {tuple(target.shape)}."
             )
-        target, group = target.long(), self._groups.tensor
+        target, group = target.to(logits.device, torch.int64), self._groups.tensor
         if is_dtensor(logits):
             losses = self._of_dtensor(logits, target)
         else:
@@ -81,7 +81,7 @@ class VocabParallelCrossEntropyLoss(nn.Module):
             place = place * mesh.size(axis) + mesh.get_coordinate()[axis]
         rows = [Replicate() if i in axes else each for i, each in enumerate(settled)]
         ours = distribute_tensor(target, mesh, rows, src_data_rank=None)
-        shard = logits.redistribute(mesh, settled).to_local()
+        shard = _Shard.apply(logits.redistribute(mesh, settled))  # type: ignore[no-untyped-call]
         groups = [mesh.get_group(axis) for axis in axes]
         losses = self._of_shard(shard, ours.to_local(), target, groups, place)
         whole = DTensor.from_local(losses, mesh, rows, shape=ours.shape, stride=ours.stride())
@@ -139,6 +139,25 @@ def _gathered(value: Tensor, groups: list[Any]) -> Tensor:
             dist.all_gather(pieces, stacked, group)
             stacked = torch.cat(pieces)
     return stacked
+
+
+class _Shard(torch.autograd.Function):
+    """`to_local()`, whose gradient in torch 2.10 has wrong strides if the shards are uneven.
+
+    Autograd then copies a leaf's gradient, and the copy is replicated.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Any) -> Tensor:
+        whole = torch.empty(logits.shape, device="meta")
+        ctx.layout = logits.device_mesh, logits.placements, whole.shape, whole.stride()
+        shard: Tensor = local(logits).detach()
+        return shard
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return dtensor_around(grad.contiguous(), *ctx.layout)
 
 
 class _Loss(torch.autograd.Function):

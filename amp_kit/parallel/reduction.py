@@ -18,6 +18,7 @@ from amp_kit.ops.multi_tensor import combine_norms, count_zeros, norms
 from amp_kit.ops.reference import widest_dtype
 from amp_kit.parallel.groups import (
     ParallelGroups,
+    all_reduced,
     check_within_stage,
     device_for,
     is_distributed,
@@ -51,6 +52,7 @@ class Reduction:
             self._summed = _distinct([given.pipeline])
             of_meshes = _mesh_groups(params, given.pipeline)
             self._averaged = _distinct([*of_meshes, given.tensor, given.data])
+        self._devices = {g: device_for(g, params) for g in (*self._averaged, *self._summed)}
 
     @property
     def has_groups(self) -> bool:
@@ -139,15 +141,15 @@ class Reduction:
     def sum(self, values: Sequence[Flag]) -> Sequence[Tensor]:
         vector = self._vector(values)
         for group in self._averaged:
-            vector = _all_reduce(vector, dist.ReduceOp.SUM, group) / size_of(group)
+            vector = all_reduced(vector, group, self._devices[group]) / size_of(group)
         for group in self._summed:
-            vector = _all_reduce(vector, dist.ReduceOp.SUM, group)
+            vector = all_reduced(vector, group, self._devices[group])
         return vector.unbind()
 
     def _max(self, values: Sequence[Flag]) -> Sequence[Tensor]:
         vector = self._vector(values)
         for group in (*self._averaged, *self._summed):
-            vector = _all_reduce(vector, dist.ReduceOp.MAX, group)
+            vector = all_reduced(vector, group, self._devices[group], dist.ReduceOp.MAX)
         return vector.unbind()
 
     def _vector(self, values: Sequence[Flag]) -> Tensor:
@@ -162,12 +164,6 @@ class Reduction:
 def _weighted(values: Tensor, runs: Runs) -> Tensor:
     """By runs, since a vector of weights would have to be copied to the device in every step."""
     return sum((values[run].sum() * shards for shards, run in runs), values.new_zeros(()))
-
-
-def _all_reduce(vector: Tensor, operation: Any, group: Any) -> Tensor:
-    moved = vector.to(device_for(group))
-    dist.all_reduce(moved, operation, group)
-    return moved.to(vector.device)
 
 
 def _mesh_groups(params: list[Any], pipeline: Any) -> list[Any]:

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from amp_kit import _torch
+from amp_kit._torch.distributed import dtensor_around
 from amp_kit.formats.base import dense_strides
 from amp_kit.ops.multi_tensor import multi_tensor_scale, norms
-from amp_kit.parallel.groups import is_distributed
+from amp_kit.parallel.groups import all_reduced, device_for, is_distributed
 
 _LOCAL_TYPES = frozenset((*_torch.PLAIN_TYPES, type(None)))
 
@@ -63,11 +63,34 @@ def largest_here(tensors: list[Tensor]) -> Tensor:
 
 
 def like(template: Any, shard: Tensor, placements: Any = None) -> Tensor:
-    from torch.distributed.tensor import DTensor
-
+    """A DTensor around `shard`, which stays on its device."""
     placements = template.placements if placements is None else placements
-    shape, stride = template.shape, template.stride()
-    return DTensor.from_local(shard, template.device_mesh, placements, shape=shape, stride=stride)
+    mesh = template.device_mesh
+    return dtensor_around(shard, mesh, placements, template.shape, template.stride())
+
+
+def is_offloaded(p: Any) -> bool:
+    """Whether it is a shard that FSDP keeps on the host, between its uses on a GPU."""
+    return is_dtensor(p) and p.device.type != p.device_mesh.device_type
+
+
+def joined(tensor: Any) -> Tensor:
+    """The whole of a DTensor, on the device of its shard. Any other tensor is whole already."""
+    whole: Tensor = _sendable(tensor).full_tensor() if is_dtensor(tensor) else tensor
+    return whole.to(tensor.device)
+
+
+def _redistributed(tensor: Any, weight: Any) -> Tensor:
+    moved = _sendable(tensor).redistribute(weight.device_mesh, weight.placements)
+    return like(moved, local(moved).to(tensor.device))
+
+
+def _sendable(tensor: Any) -> Any:
+    """DTensor hands its shard to the group as it is, and NCCL takes none from the host."""
+    mesh = tensor.device_mesh
+    if tensor.device.type != "cpu" or mesh.get_coordinate() is None:
+        return tensor
+    return like(tensor, local(tensor).to(device_for(mesh.get_group(0), ())))
 
 
 def sharded_like(p: Tensor, shard: Tensor) -> Tensor:
@@ -115,10 +138,8 @@ def settle_gradients(params: list[Tensor]) -> None:
     for (mesh, axis), alike in by_axis.items():
         _sum_partials(alike, mesh, axis)
     for p in filter(_differs, odd):
-        if is_dtensor(p):
-            p.grad = p.grad.redistribute(p.device_mesh, p.placements)
-        else:  # as under implicit_replication
-            p.grad = local(p.grad.full_tensor())
+        # A plain weight has a DTensor for its gradient under implicit_replication.
+        p.grad = _redistributed(p.grad, p) if is_dtensor(p) else local(joined(p.grad))
 
 
 def _differs(p: Any) -> bool:
@@ -133,7 +154,8 @@ def _sum_partials(params: list[Any], mesh: Any, axis: int) -> None:
     shards = [local(p.grad) for p in params]
     flat = torch.cat([shard.reshape(-1) for shard in shards])
     flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-    dist.all_reduce(flat, group=mesh.get_group(axis))
+    group = mesh.get_group(axis)
+    flat = all_reduced(flat, group, device_for(group, shards))
     sums = flat.split([shard.numel() for shard in shards])
     for p, shard, total in zip(params, shards, sums, strict=True):
         placements = list(p.grad.placements)

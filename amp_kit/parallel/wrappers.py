@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_kit import _torch
-from amp_kit.parallel.groups import ParallelGroups, is_distributed, size_of
+from amp_kit.parallel.groups import ParallelGroups, all_reduced, device_for, is_distributed, size_of
 from amp_kit.parallel.marks import sharding
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.policy import CONVERTED
@@ -224,6 +224,6 @@ def average_(tensors: list[Tensor], group: Any) -> None:
     if tensors:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-        dist.all_reduce(flat, group=group)
+        flat = all_reduced(flat, group, device_for(group, tensors))
         pieces = flat.div_(dist.get_world_size(group)).split([t.numel() for t in tensors])
         _torch.foreach_copy_([tensor.view(-1) for tensor in tensors], pieces)

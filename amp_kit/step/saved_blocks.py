@@ -61,7 +61,7 @@ def gathered_scales(states: list[tuple[Tensor, State]], shards: HandShards) -> l
         for group in shards.groups_of(p):
             sharded_over.setdefault(group, []).append(index)
     for group, indices in sharded_over.items():
-        theirs = gathered([found[index] for index in indices], group)
+        theirs = gathered([found[index] for index in indices], group, (p for p, _ in states))
         for index, *of_ranks in zip(indices, *theirs, strict=True):
             for name in found[index]:
                 found[index][name] = [x for each in of_ranks for x in each.get(name, ())]

@@ -1,0 +1,43 @@
+"""The private parts of DTensor and of DistributedDataParallel."""
+
+import functools
+import inspect
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def dtensor_around(
+    shard: Tensor, mesh: Any, placements: Sequence[Any], shape: torch.Size, stride: tuple[int, ...]
+) -> Tensor:
+    """Outside autograd. `DTensor.from_local` would move a shard off the host, to its mesh's GPU."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(shape, stride, shard.dtype))
+    kind: Any = DTensor
+    result: Tensor = kind(shard.detach(), spec, requires_grad=False)
+    return result
+
+
+def after_ddp_broadcasts(callback: Callable[[nn.Module, Container[str], Any, int], None]) -> None:
+    """It gets the module, the names that were left out, the group, and the source in that group."""
+    ddp: Any = nn.parallel.distributed
+    if (broadcast := getattr(ddp, "_sync_module_states", None)) is None:  # no torch.distributed
+        return
+
+    @functools.wraps(broadcast)
+    def broadcast_and_tell(*args: Any, **kwargs: Any) -> None:
+        broadcast(*args, **kwargs)
+        given = inspect.signature(broadcast).bind(*args, **kwargs).arguments
+        names = "module", "params_and_buffers_to_ignore", "process_group", "src"
+        callback(*map(given.__getitem__, names))
+
+    ddp._sync_module_states = broadcast_and_tell
+
+
+def delayed_weights(ddp: Any) -> list[Tensor]:
+    """Those of `delay_all_reduce_named_params`. DDP broadcasts them apart, whatever it is told."""
+    return list(ddp._delay_all_reduce_params)
