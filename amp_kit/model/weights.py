@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.casting import CASTABLE
 from amp_kit.model.islands import Islands
-from amp_kit.parallel.shards import is_dtensor
+from amp_kit.parallel.shards import is_dtensor, joined
 from amp_kit.policy import Policy
 
 # A tensor, and the dtype that it is to have.
@@ -67,8 +66,7 @@ def _check_fits(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
     values = tensor.detach()
     if dtype != torch.float16:
         return
-    too_large: Any = (values.to(dtype).isinf() & values.isfinite()).sum()
-    if too_large.full_tensor() if is_dtensor(too_large) else too_large:
+    if joined((values.to(dtype).isinf() & values.isfinite()).sum()):
         raise ValueError(
             f"{name!r} holds values beyond fp16's largest, 65504. "
             'Put its module in keep_fp32, or use dtype="bf16".'
