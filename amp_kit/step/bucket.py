@@ -3,9 +3,11 @@
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from amp_kit.parallel.shards import is_offloaded
 from amp_kit.step.batch import Kind, Member
 from amp_kit.step.fused_step import FusedStepper
 from amp_kit.step.judge import Evidence
@@ -40,9 +42,12 @@ class Bucket(FusedStepper):
         super().__init__(part, whole._gradients, whole._judge, whole._rule)
         self._whole, self._captured = whole, whole._captured  # a graph may outlast the bucket
         self.params: list[Tensor] = part.params
+        self._is_offloaded = any(map(is_offloaded, self.params))
 
     def run(self, overflowed: Tensor | None) -> tuple[Evidence, Tensor]:
         """It writes nothing if an earlier bucket has `overflowed`, or if it does so itself."""
+        if self._is_offloaded:  # torch 2.10 calls hooks while a gradient is on its way to the host
+            torch.accelerator.synchronize()
         reading = self._ready()
         evidence = self._judge.examine(reading)._replace(overflowed=overflowed)
         verdict = self._judge.decide(evidence, final=False)
