@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from cuda_rig.on_host import KERNELS, HostBackend, emulate, parse_name
-from cuda_rig.stand_in import CALLS, Context, Stream
+from cuda_rig.stand_in import CALLS, OUT_OF_MEMORY, Context, Stream
 from cuda_rig.training import ADAMW, RMSPROP, SGD, SIZES, Pair
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from workout import check_average, check_lean_rules
@@ -288,6 +288,26 @@ def test_an_error_that_sticks_to_every_later_call_still_names_its_cause(
     assert "cuLaunchKernel failed" in warning
 
 
+@pytest.mark.parametrize("call", ["cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernel"])
+def test_a_driver_that_is_out_of_memory_gets_torchs_cache_and_one_more_try(
+    driver, monkeypatch, call
+):
+    monkeypatch.delenv("AMP_KIT_BACKEND")
+    emptied, driver.failure = [], OUT_OF_MEMORY
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(list(driver.contexts)))
+    attempt(driver, unscale, lambda *_: False)
+    for nth in (0, driver.counts[call] - 1):
+        emptied.clear()
+
+        def is_full(name, count, nth=nth):
+            return name == call and count >= nth and not emptied
+
+        assert attempt(driver, unscale, is_full) == []
+        assert emptied == [[]] and backend.choose(CPU).native is not None
+    (warning,) = attempt(driver, unscale, lambda name, _: name == call)
+    assert f"{call} failed with CUDA_ERROR_OUT_OF_MEMORY" in warning
+
+
 @pytest.mark.parametrize("call", CALLS)
 def test_with_native_forced_a_failure_is_an_error(driver, call):
     with pytest.raises(RuntimeError, match=f"AMP_KIT_BACKEND=native.*{call} failed"):
@@ -319,12 +339,27 @@ def test_a_kernel_that_is_wrong_on_the_sample_never_sees_real_data(driver, monke
     assert "wrong result" in warning
 
 
-@pytest.mark.parametrize("missing", ["driver", "nvrtc"])
-def test_without_cuda_bindings_the_warning_names_the_fix(driver, monkeypatch, missing):
+@pytest.mark.parametrize("missing", ["driver", "nvrtc", "NVRTC's library"])
+@pytest.mark.parametrize(
+    ("cuda", "packages"),
+    [
+        (None, "cuda-bindings nvidia-cuda-nvrtc"),
+        ("12.8", '"cuda-bindings==12.*" nvidia-cuda-nvrtc-cu12'),
+        ("13.0", '"cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.*"'),
+    ],
+)
+def test_a_missing_package_is_named_for_torchs_cuda(driver, monkeypatch, missing, cuda, packages):
+    def nvrtcVersion():
+        raise RuntimeError("libnvrtc.so was not found")
+
     monkeypatch.delenv("AMP_KIT_BACKEND")
-    monkeypatch.setitem(sys.modules, f"cuda.bindings.{missing}", None)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    if missing == "NVRTC's library":
+        monkeypatch.setattr("cuda.bindings.nvrtc.nvrtcVersion", nvrtcVersion)
+    else:
+        monkeypatch.setitem(sys.modules, f"cuda.bindings.{missing}", None)
     (warning,) = attempt(driver, unscale, lambda *_: False)
-    assert "pip install cuda-bindings" in warning
+    assert warning.endswith(f"pip install {packages}")
 
 
 def test_a_second_process_would_not_compile(driver, monkeypatch):

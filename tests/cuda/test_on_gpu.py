@@ -1,5 +1,7 @@
 """What only a real GPU can show: streams, threads, several devices, graphs and waits."""
 
+import importlib.metadata
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +13,8 @@ from torch.profiler import ProfilerActivity
 
 import amp_kit
 from amp_kit import ops
+from amp_kit.ops import backend as backends
+from amp_kit.ops.cuda.status import library
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -155,3 +159,37 @@ def test_torch_sees_no_wait_in_the_step(device, dtype, optimizer):
             torch.ones((), device=device).item()
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.fixture
+def first_use(backend, monkeypatch):
+    """No kernel is loaded yet, and a failure would be a warning."""
+    if backend == "reference":
+        pytest.skip("the reference needs no driver")
+    monkeypatch.delenv("AMP_KIT_BACKEND")
+    monkeypatch.setattr(backends, "_choices", {})
+
+
+def test_a_driver_that_is_out_of_memory_gets_torchs_cache(device, first_use, monkeypatch):
+    """Only the status is made up: to fill the GPU would break the tests that run beside this."""
+    api, ones = library("driver"), torch.ones(4, device=device)
+    load, refused = api.cuModuleLoadData, []
+    torch.empty(1 << 28, dtype=torch.uint8, device=device)  # freed at once, into torch's cache
+    full = torch.cuda.memory_reserved(device)
+
+    def cuModuleLoadData(image):
+        if torch.cuda.memory_reserved(device) < full:
+            return load(image)
+        refused.append(image)
+        return api.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
+
+    monkeypatch.setattr(api, "cuModuleLoadData", cuModuleLoadData)
+    assert ops.multi_tensor_norm([ones]) == 2
+    assert len(refused) == 1 and backends.choose(device).native is not None
+
+
+def test_the_hint_for_cuda_bindings_names_the_release_that_works(device, first_use, monkeypatch):
+    major = importlib.metadata.version("cuda-bindings").partition(".")[0]
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    with pytest.warns(UserWarning, match=f'pip install "cuda-bindings=={major}'):
+        assert ops.multi_tensor_norm([torch.ones(4, device=device)]) == 2

@@ -11,6 +11,7 @@ from amp_kit.ops.cuda.compiler import load_or_compile
 from amp_kit.ops.cuda.driver import Driver
 from amp_kit.ops.cuda.program import THREADS, Layout, Program
 from amp_kit.ops.cuda.self_check import self_check
+from amp_kit.ops.cuda.status import DriverOutOfMemory
 from amp_kit.ops.table import Table
 
 
@@ -47,7 +48,9 @@ class CudaBackend:
         with torch.cuda.device(self._device):
             return torch.cuda.is_current_stream_capturing()
 
-    def launch(self, table: Table, formats: int, addresses: bytes, args: Any) -> None:
+    def launch(
+        self, table: Table, formats: int, addresses: bytes, args: Any, *, may_retry: bool = True
+    ) -> None:
         key = table.kernel.name, formats
         if key not in self._loaded and self.is_capturing():
             raise RuntimeError(
@@ -66,7 +69,11 @@ class CudaBackend:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, OSError) as error:
-            raise abi.LaunchFailed(str(error), done=done) from error
+            can_make_room = isinstance(error, DriverOutOfMemory) and not self.is_capturing()
+            if done or not (may_retry and can_make_room):
+                raise abi.LaunchFailed(str(error), done=done) from error
+            torch.cuda.empty_cache()
+            self.launch(table, formats, addresses, args, may_retry=False)
 
     def _load_and_check(self, program: Program) -> _Loaded:
         image = load_or_compile(program, self._driver.architecture)

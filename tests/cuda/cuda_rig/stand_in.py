@@ -15,7 +15,7 @@ from . import build, cubin
 from .on_host import emulate
 
 ARCHITECTURES = (90, 80)  # one for each device
-INVALID_VALUE, NOT_INITIALIZED, INVALID_DEVICE, INVALID_CONTEXT = 1, 3, 101, 201
+INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_DEVICE, INVALID_CONTEXT = 1, 2, 3, 101, 201
 NO_BINARY_FOR_GPU, INVALID_HANDLE, NOT_FOUND, UNKNOWN = 209, 400, 500, 999
 _MAJOR, _MINOR = 75, 76
 
@@ -78,6 +78,7 @@ class StandIn:
         self.counts = collections.Counter()
         self.misuses = []
         self.fails = lambda name, count: False  # whether this call, counted from 0, is to fail
+        self.failure = UNKNOWN
         self.run = Launch.run
         self._initialized = False
         self._objects, self._primary = {}, {}
@@ -98,7 +99,7 @@ class StandIn:
         with self._lock:
             self.counts[name] += 1
             if self.fails(name, self.counts[name] - 1):
-                return UNKNOWN
+                return self.failure
             try:
                 _require(self._initialized or name == "cuInit", NOT_INITIALIZED)
                 getattr(self, name)(*args)
