@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -10,6 +10,9 @@ from amp_kit import _torch
 
 Group = Mapping[str, Any]
 Tensors = list[Tensor] | tuple[Tensor, ...]
+Number = Tensor | float  # a tensor is on the device
+_Settings = TypeVar("_Settings", bound=NamedTuple)
+PLAIN_NUMBERS = frozenset((float, int, bool))
 
 
 class Rule(ABC):
@@ -33,7 +36,7 @@ class Rule(ABC):
     def settings(self, group: Group) -> Any:
         """A named tuple of numbers, in the order of the header's `Setting`, with a `maximize`.
 
-        A rate may be a tensor on the device.
+        Any that is no flag may be a tensor on the device.
         """
 
     @abstractmethod
@@ -43,14 +46,34 @@ class Rule(ABC):
         """The new weights and moments. It may write to `grads` alone. `steps` include this one."""
 
 
-def blend(kept: Tensors, added: Tensors, share: float) -> Tensors:
+def blend(kept: Tensors, added: Tensors, share: Number) -> Tensors:
     """`share` of the first and the rest of the second, rounded exactly as in the kernels."""
     result = _torch.foreach_mul(kept, share)
     _torch.foreach_add_(result, _torch.foreach_mul(added, 1 - share))
     return result
 
 
-def rate(group: Group) -> Tensor | float:
-    """Reading one that is on a GPU would wait for it, and freeze it into a CUDA graph."""
-    lr = group["lr"]
-    return lr if isinstance(lr, Tensor) and not lr.is_cpu else float(lr)
+def add_scaled_(targets: Tensors, values: Tensors, factor: Number) -> None:
+    if isinstance(factor, Tensor):  # as `alpha`, torch would read it
+        _torch.foreach_add_(targets, _torch.foreach_mul(values, factor))
+    elif factor:
+        _torch.foreach_add_(targets, values, alpha=factor)
+
+
+def is_on_device(setting: object) -> bool:
+    """Reading such a one would wait for the GPU, and freeze it into a CUDA graph."""
+    return isinstance(setting, Tensor) and not setting.is_cpu
+
+
+def number(setting: Any) -> Number:
+    return setting if type(setting) in PLAIN_NUMBERS or is_on_device(setting) else float(setting)
+
+
+def as_numbers(settings: _Settings) -> _Settings:
+    """A rule's named tuple, from what a group holds. Usually that is right as it is."""
+    is_plain = PLAIN_NUMBERS.issuperset(map(type, settings))
+    return settings if is_plain else settings._make(map(number, settings))
+
+
+def may_be_nonzero(setting: Any) -> bool:
+    return (type(setting) not in PLAIN_NUMBERS and is_on_device(setting)) or bool(setting)

@@ -8,15 +8,22 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from amp_kit import _checks, _torch
-from amp_kit.rules.base import Group, Rule, Tensors, blend, rate
+from amp_kit.rules.base import (
+    Group,
+    Number,
+    Rule,
+    Tensors,
+    as_numbers,
+    blend,
+)
 
 
 class Settings(NamedTuple):
-    lr: Tensor | float
-    weight_decay: float
+    lr: Number
+    weight_decay: Number
     maximize: bool
-    beta1: float
-    beta2: float
+    beta1: Number
+    beta2: Number
 
 
 class Lion(torch.optim.Optimizer):
@@ -72,8 +79,8 @@ class LionRule(Rule):
     example = Settings(0.1, 0.01, False, 0.9, 0.99)
 
     def settings(self, group: Group) -> Settings:
-        beta1, beta2 = map(float, group["betas"])
-        return Settings(rate(group), float(group["weight_decay"]), False, beta1, beta2)
+        beta1, beta2 = group["betas"]
+        return as_numbers(Settings(group["lr"], group["weight_decay"], False, beta1, beta2))
 
     def apply(
         self, s: Settings, weights: Tensors, grads: Tensors, moments: list[Tensors], steps: Tensor

@@ -7,14 +7,22 @@ from torch import Tensor
 
 from amp_kit import _torch
 from amp_kit.rules import sgd
-from amp_kit.rules.base import Group, Rule, Tensors, blend, rate
+from amp_kit.rules.base import (
+    Group,
+    Number,
+    Rule,
+    Tensors,
+    as_numbers,
+    blend,
+    number,
+)
 
 
 class Settings(NamedTuple):
-    lr: Tensor | float
-    weight_decay: float
+    lr: Number
+    weight_decay: Number
     maximize: bool
-    momentum: float
+    momentum: Number
     nesterov: bool
 
 
@@ -28,8 +36,8 @@ class Muon(Rule):
     is_elementwise = False
 
     def settings(self, group: Group) -> Settings:
-        decay, momentum = float(group["weight_decay"]), float(group["momentum"])
-        return Settings(rate(group), decay, False, momentum, bool(group["nesterov"]))
+        lr, decay, momentum = group["lr"], group["weight_decay"], group["momentum"]
+        return as_numbers(Settings(lr, decay, False, momentum, bool(group["nesterov"])))
 
     def apply(
         self, s: Settings, weights: Tensors, grads: Tensors, moments: list[Tensors], steps: Tensor
@@ -44,17 +52,23 @@ def orthogonalized(matrices: Tensor, group: Group, compute: torch.dtype) -> Tens
     def rounded(x: Tensor) -> Tensor:
         return x.bfloat16().to(compute)
 
-    a, b, c = group["ns_coefficients"]
+    a, b, c = map(number, group["ns_coefficients"])
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.to(compute)
     norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True)
-    x = rounded(x / rounded(norms.clamp_(min=group["eps"])))
+    x = rounded(x / rounded(norms.clamp_(min=number(group["eps"]))))
     for _ in range(group["ns_steps"]):
         gram = rounded(x.mT @ x if is_tall else x @ x.mT)
-        polynomial = rounded(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        polynomial = rounded(_plus_product(b, gram, c, gram, gram))
         factors = (x, polynomial) if is_tall else (polynomial, x)
-        x = rounded(torch.baddbmm(x, *factors, beta=a))
+        x = rounded(_plus_product(a, x, 1, *factors))
     return x.bfloat16()
+
+
+def _plus_product(a: Number, x: Tensor, b: Number, left: Tensor, right: Tensor) -> Tensor:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):  # baddbmm would read them
+        return a * x.float() + b * (left @ right).float()
+    return torch.baddbmm(x, left, right, beta=a, alpha=b)
 
 
 def move_settings(s: Settings, group: Group, shape: tuple[int, ...]) -> sgd.Settings:

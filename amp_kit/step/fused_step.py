@@ -1,6 +1,7 @@
 """The step of a rule that has a kernel: from a scaled half gradient to a new half weight."""
 
 from collections import defaultdict
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from amp_kit.ops.multi_tensor import scalar
 from amp_kit.ops.table import Table
 from amp_kit.parallel.shards import local, locals_of, note_writes
 from amp_kit.rules import Rule
+from amp_kit.rules.base import PLAIN_NUMBERS, Number
 from amp_kit.step import kinds
 from amp_kit.step.batch import Batch, Kind, Located, kernel_columns, rows_in
 from amp_kit.step.gradients import Gradients
@@ -110,20 +112,20 @@ class FusedStepper(Stepper):
 
 
 def update_args(verdict: Tensor, settings: list[Any], device: torch.device) -> UpdateArgs:
-    on_device = [
-        each._replace(lr=_rate_on(device, each.lr)) if isinstance(each.lr, Tensor) else each
-        for each in settings
-    ]
-    return UpdateArgs(verdict.to(device, reference.widest_dtype(device)), on_device)
+    if not PLAIN_NUMBERS.issuperset(map(type, chain.from_iterable(settings))):
+        settings = [each._make(map(_on, repeat(device), each._fields, each)) for each in settings]
+    return UpdateArgs(verdict.to(device, reference.widest_dtype(device)), settings)
 
 
-def _rate_on(device: torch.device, rate: Tensor) -> Tensor:
-    """Kernels read raw memory, so anything but a plain fp32 number there is copied."""
-    validate.check_readable(rate, "lr")
+def _on(device: torch.device, name: str, setting: Number) -> Number:
+    """Kernels read raw memory, so any tensor but a plain fp32 number there is copied."""
+    if not isinstance(setting, Tensor):
+        return setting
+    validate.check_readable(setting, name)
     usual = (Tensor, torch.float32, device, 0, False)
-    if (type(rate), rate.dtype, rate.device, rate.dim(), rate.is_neg()) == usual:
-        return rate
-    return scalar("lr", rate, device)
+    if (type(setting), setting.dtype, setting.device, setting.dim(), setting.is_neg()) == usual:
+        return setting
+    return scalar(name, setting, device)
 
 
 def _regularized(located: Located) -> Located:
