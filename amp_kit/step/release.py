@@ -152,10 +152,10 @@ class ReleasingStepper(FusedStepper):
         self._buckets = {}
 
     def _settings_now(self) -> list[Any]:
-        """A rate on the device is compared by its version."""
+        """A setting on the device is compared by its version."""
         settings = map(self._rule.settings, self._optimizer.param_groups)
         return [
-            (id(value), _torch.version(value)) if isinstance(value, Tensor) else value
+            (value.data_ptr(), _torch.version(value)) if isinstance(value, Tensor) else value
             for value in itertools.chain(*settings)
         ]
 
