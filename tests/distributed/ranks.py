@@ -34,12 +34,21 @@ class RankDied(AssertionError):
 
 def run(world, function, *args, **kwargs):
     """`function`, from a module's top level, on every rank. Returns the ranks' results."""
-    if world not in _pools:
-        _pools[world] = Pool(world)
+    return _run((world, "forkserver"), function, args, kwargs)
+
+
+def run_on_gpus(world, function, *args):
+    """In new interpreters, since a fork cannot use CUDA once its parent has looked for a GPU."""
+    return _run((world, "spawn"), function, args, {})
+
+
+def _run(key, function, args, kwargs):
+    if key not in _pools:
+        _pools[key] = Pool(*key)
     try:
-        return _pools[world].run(function, *args, **kwargs)
+        return _pools[key].run(function, *args, **kwargs)
     except BaseException:
-        _pools.pop(world).close()  # the other ranks may be stuck in a collective
+        _pools.pop(key).close()  # the other ranks may be stuck in a collective
         raise
 
 
@@ -49,8 +58,8 @@ def close_all():
 
 
 class Pool:
-    def __init__(self, world):
-        context = multiprocessing.get_context("forkserver")
+    def __init__(self, world, method="forkserver"):
+        context = multiprocessing.get_context(method)
         context.set_forkserver_preload(PRELOAD)
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
