@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from amp_kit import _torch
 from amp_kit._checks import unknown
 from amp_kit.ops import abi
 from amp_kit.ops.cpu import CpuBackend
@@ -69,7 +70,9 @@ def launch(table: Table, formats: int, addresses: bytes, args: Any) -> bool:
 
 def is_capturing(device: torch.device) -> bool:
     native = choose(device).native
-    return native is not None and native.is_capturing()
+    if native is None:
+        return device.type == "cuda" and _torch.is_capturing_graph()
+    return native.is_capturing()
 
 
 def _first_choice(request: _Request) -> Choice:
