@@ -19,8 +19,11 @@ from amp_kit.model.conversion import bare
 from amp_kit.model.plain import stripped
 from amp_kit.model.weights import flatten_rnns
 from amp_kit.parallel.hand_shards import HandShards
+from amp_kit.parallel.mark_names import copy_marks
 from amp_kit.parallel.shards import is_dtensor, local
+from amp_kit.step.captured import warn_of_frozen
 from amp_kit.step.following import Following, Pair
+from amp_kit.step.held import Held, hold
 from amp_kit.step.release_limits import refuse_mid_round
 from amp_kit.step.slot import full_value, slot_of
 from amp_kit.step.twins import is_plain_float, original_of
@@ -52,7 +55,8 @@ class EMA(Stored, kind="ema"):
         # Each module's dicts of parameters, buffers and children, and what they held.
         self._tables: list[dict[str, Any]] = []
         self._contents: list[Any] = []
-        self._captured: set[Following] = set()  # a graph goes on using their tables
+        self._captured: dict[Following, list[Held]] = {}  # a graph goes on using these
+        self._captured_decay: float | None = None  # if a graph has recorded `self.decay`
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self._model, "module": self.module, "decay": self.decay}
@@ -69,6 +73,7 @@ class EMA(Stored, kind="ema"):
 
         After a skipped step it does nothing, unless the decay is 0, which asks for a copy.
         """
+        is_own = decay is None
         decay = _decay(self.decay if decay is None else decay)
         refuse_mid_round(self._model.parameters(), "EMA.update")
         if not (is_same := self._finds_the_same()):
@@ -80,8 +85,10 @@ class EMA(Stored, kind="ema"):
             modules = (*self.module.modules(), *self._model.modules())
             self._tables = [table for module in modules for table in _torch.tables_of(module)]
             self._contents = self._read_tables()
-        if self._following.is_captured or _torch.is_capturing_graph():
-            self._captured.add(self._following)
+        if _torch.is_capturing_graph() or self._following.is_captured:
+            slots = filter(None, map(slot_of, self._model.parameters()))
+            self._captured[self._following] = list(map(hold, slots))
+            self._captured_decay = decay if is_own else None
         self._following.run(1 - decay, heeds_skips=decay > 0)
 
     def _read_tables(self) -> list[Any]:
@@ -116,6 +123,8 @@ class EMA(Stored, kind="ema"):
         _check_alike(averages, self.module.state_dict())
         self.module.load_state_dict(averages)
         self.decay = decay
+        if self._captured_decay not in (None, decay):
+            warn_of_frozen(["the average's decay"])
 
     def _hand_shards(self) -> dict[str, tuple[HandShards, Tensor]]:
         found = {}
@@ -161,6 +170,7 @@ def _plain_copy(model: nn.Module) -> nn.Module:
                 values = full_value(tensor)
                 is_weight = isinstance(tensor, nn.Parameter)
                 memo[id(tensor)] = nn.Parameter(values, False) if is_weight else values
+                copy_marks(tensor, memo[id(tensor)])
             if is_dtensor(tensor):
                 mesh = tensor.device_mesh  # type: ignore[attr-defined]
                 memo[id(mesh)] = mesh

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from amp_kit.parallel.mark_names import keep_marks_in_copies
+
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
@@ -68,6 +70,7 @@ class ParallelGroups:
             object.__setattr__(self, field.name, as_group(field.name, getattr(self, field.name)))
         for name in ("tensor", "data"):
             check_within_stage(f"the {name} group", getattr(self, name), self.pipeline)
+        keep_marks_in_copies()  # another library's too, and those that came in a pickle
 
     def __deepcopy__(self, memo: Any) -> "ParallelGroups":
         return self

@@ -10,19 +10,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from amp_kit._stored import Stored
 from amp_kit.parallel.groups import ParallelGroups, device_for, size_of
 from amp_kit.parallel.marks import sharding
 from amp_kit.parallel.shards import is_dtensor, joined, local, offset_of_shard
 
 
-class HandShards:
-    def __init__(self, groups: ParallelGroups | None = None) -> None:
+class HandShards(Stored, kind="hand shards"):
+    def __init__(
+        self, groups: ParallelGroups | None = None, lengths: dict[Tensor, list[int]] | None = None
+    ) -> None:
         self._groups = groups
         self._group: Any = groups and groups.tensor
-        self._lengths: dict[Tensor, list[int]] = {}  # of every rank's slice
+        self.lengths = lengths or {}  # of every rank's slice
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return HandShards, ()  # process groups cannot be pickled
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        HandShards.__init__(self)  # process groups cannot be pickled
+
+    def __deepcopy__(self, memo: Any) -> "HandShards":
+        """Without the lengths, whose keys would bring all weights into the copy of one layer."""
+        return HandShards(self._groups)
 
     def _dim(self, p: Tensor) -> int | None:
         marked = sharding(p, self._groups) if self._groups and p.dim() else None
@@ -41,7 +48,7 @@ class HandShards:
         return not self.is_sliced(p) or self._joins(p)
 
     def whole_shape(self, p: Tensor) -> tuple[int, ...]:
-        dim = self._dim(p) if self._lengths and p in self._lengths else None
+        dim = self._dim(p) if self.lengths and p in self.lengths else None
         return tuple(p.shape) if dim is None else self._whole_shape(p, dim)
 
     def groups_of(self, p: Any) -> list[Any]:
@@ -61,19 +68,19 @@ class HandShards:
         rank = dist.get_rank(self._group)
         if self._is_stacked(p):
             return rank, *offset
-        return (*offset[:dim], sum(self._lengths[p][:rank]), *offset[dim + 1 :])
+        return (*offset[:dim], sum(self.lengths[p][:rank]), *offset[dim + 1 :])
 
     def survey(self, params: Iterable[Tensor]) -> None:
         """Learn the other ranks' slices of newly marked weights, in one collective."""
         new = {
-            p: dim for p in params if p not in self._lengths and (dim := self._dim(p)) is not None
+            p: dim for p in params if p not in self.lengths and (dim := self._dim(p)) is not None
         }
         if new:
             device = device_for(self._group, new)
             ours = torch.tensor([p.shape[dim] for p, dim in new.items()], device=device)
             lengths = [torch.empty_like(ours) for _ in range(size_of(self._group))]
             dist.all_gather(lengths, ours, self._group)
-            self._lengths.update(zip(new, torch.stack(lengths, 1).tolist(), strict=True))
+            self.lengths.update(zip(new, torch.stack(lengths, 1).tolist(), strict=True))
 
     def export(self, p: Tensor, value: Any) -> Any:
         """`value` for a checkpoint, if it is a tensor that is sliced like `p`."""
@@ -87,7 +94,7 @@ class HandShards:
         mesh = DeviceMesh.from_group(self._group, value.device.type)
         if self._is_stacked(p):
             return DTensor.from_local(value[None], mesh, [Shard(0)])
-        if not _cut_as_dtensors_are(self._lengths[p]):
+        if not _cut_as_dtensors_are(self.lengths[p]):
             return distribute_tensor(self._joined(p, value), mesh, [Shard(dim)], src_data_rank=None)
         whole = torch.empty(self._whole_shape(p, dim), device="meta")
         return DTensor.from_local(
@@ -99,13 +106,13 @@ class HandShards:
         if is_dtensor(p) or not isinstance(value, Tensor):
             return value
         dim = self._dim(p)
-        if dim is None:  # as in a copy of the model, which has lost its marks
+        if dim is None:  # as in a pickle of the model, which has lost its groups
             fits = is_dtensor(value) and local(value).shape in (p.shape, (1, *p.shape))
             return local(value).reshape(p.shape) if fits else value
         self.survey([p])
         if self._is_stacked(p) and value.shape == (size_of(self._group), *p.shape):
             return local(value)[0 if is_dtensor(value) else dist.get_rank(self._group)]
-        lengths = self._lengths[p]
+        lengths = self.lengths[p]
         if value.shape != self._whole_shape(p, dim) or not (is_dtensor(value) or self._joins(p)):
             return value
         if is_dtensor(value):
@@ -143,13 +150,13 @@ class HandShards:
 
     def _is_stacked(self, p: Tensor) -> bool:
         """Slices joined by guess would load, scrambled, on another layout. A stack is refused."""
-        return not self._joins(p) and len(set(self._lengths[p])) == 1
+        return not self._joins(p) and len(set(self.lengths[p])) == 1
 
     def _whole_shape(self, p: Tensor, dim: int) -> tuple[int, ...]:
-        return (*p.shape[:dim], sum(self._lengths[p]), *p.shape[dim + 1 :])
+        return (*p.shape[:dim], sum(self.lengths[p]), *p.shape[dim + 1 :])
 
     def _joined(self, p: Tensor, value: Tensor) -> Tensor:
-        dim, lengths = self._dim(p) or 0, self._lengths[p]
+        dim, lengths = self._dim(p) or 0, self.lengths[p]
         rows = value.detach().movedim(dim, 0)
         device = device_for(self._group, [p])
         padded = rows.new_zeros(max(lengths), *rows.shape[1:], device=device)

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from amp_kit import _checks
 from amp_kit.parallel.groups import ParallelGroups, is_distributed, size_of
+from amp_kit.parallel.mark_names import (
+    SHARDED,
+    SHARDED_KEYS,
+    TIED_COPY,
+    TIED_KEYS,
+    keep_marks_in_copies,
+)
 from amp_kit.parallel.shards import is_dtensor
-
-# Plain values under plain attributes, so that a marked parameter pickles as any other does.
-_SHARDED, _TIED_COPY = "_amp_kit_sharded", "_amp_kit_tied_copy"
-_TIED_KEYS = (_TIED_COPY, "shared")
-_SHARDED_KEYS = (_SHARDED, "is_tensor_parallel", "num_partitions", "tensor_model_parallel")
 
 
 class Sharding(NamedTuple):
@@ -31,13 +33,15 @@ def mark_sharded(p: Tensor, dim: int, num_partitions: int | None = None) -> None
         raise ValueError(f"dim must be one of the weight's {p.dim()} dimensions, not {dim!r}.")
     if num_partitions is not None:
         num_partitions = _checks.count("num_partitions", num_partitions)
-    setattr(p, _SHARDED, (dim % p.dim(), num_partitions))
+    keep_marks_in_copies()
+    setattr(p, SHARDED, (dim % p.dim(), num_partitions))
 
 
 def mark_tied_copy(p: Tensor) -> None:
     """`p` is a second copy of a weight on another stage, and is left out of norms."""
     _check_markable(p)
-    setattr(p, _TIED_COPY, True)
+    keep_marks_in_copies()
+    setattr(p, TIED_COPY, True)
 
 
 def _check_markable(p: object) -> None:
@@ -48,21 +52,25 @@ def _check_markable(p: object) -> None:
 def marks_on(params: list[Tensor]) -> object:
     """Compares unequal once a mark that counts has changed, or the processes have regrouped."""
     world = dist.group.WORLD if is_distributed() else None
-    keys = _TIED_KEYS if world is None else (*_TIED_KEYS, *_SHARDED_KEYS)
+    keys = TIED_KEYS if world is None else (*TIED_KEYS, *SHARDED_KEYS)
     marks = list(map(vars, params))
     in_use = set(keys).intersection(itertools.chain.from_iterable(marks))
     return id(world), {key: list(map(dict.get, marks, itertools.repeat(key))) for key in in_use}
 
 
+def has_shard_mark(p: Tensor) -> bool:
+    return any(map(vars(p).get, SHARDED_KEYS))
+
+
 def is_tied_copy(p: Tensor) -> bool:
     marks = vars(p)
-    return _TIED_COPY in marks or marks.get("shared") is True  # Megatron's
+    return TIED_COPY in marks or marks.get("shared") is True  # Megatron's
 
 
 def sharding(p: Tensor, groups: ParallelGroups | None) -> Sharding | None:
     marks = vars(p)
-    if _SHARDED in marks:
-        dim, partitions = marks[_SHARDED]
+    if SHARDED in marks:
+        dim, partitions = marks[SHARDED]
     elif marks.get("is_tensor_parallel"):  # ColossalAI's
         dim, partitions = None, marks.get("num_partitions")
     elif marks.get("tensor_model_parallel"):  # Megatron's, where -1 is an unknown dimension
@@ -72,7 +80,7 @@ def sharding(p: Tensor, groups: ParallelGroups | None) -> Sharding | None:
         return None
     if partitions == 1 or not is_distributed() or dist.get_world_size() == 1:
         return None
-    if groups is None or (groups.tensor is None and (partitions or _SHARDED in marks)):
+    if groups is None or (groups.tensor is None and (partitions or SHARDED in marks)):
         raise ValueError(
             "A weight is marked as sharded, but there is no group to reduce it over. "
             "Pass groups=ParallelGroups(tensor=...)."

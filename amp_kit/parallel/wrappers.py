@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_kit import _torch
+from amp_kit._torch.distributed import delayed_weights
 from amp_kit.parallel.groups import ParallelGroups, all_reduced, device_for, is_distributed, size_of
-from amp_kit.parallel.marks import sharding
+from amp_kit.parallel.marks import has_shard_mark, sharding
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.policy import CONVERTED
 
@@ -139,12 +141,16 @@ def check_sharding(
     params: Collection[Tensor], trained: Collection[Tensor], groups: ParallelGroups | None
 ) -> None:
     """Sharding makes new parameters. An earlier optimizer or mark stays with the old ones."""
+    if not trained and groups is None:  # such as a teacher, which has no norm
+        return
     marked = [p for p in params if sharding(p, groups)]  # it refuses what the groups cannot serve
     sharded: list[Any] = [p for p in params if is_dtensor(p)]
     left_out = {p.shape for p in sharded if p.requires_grad and p not in trained}
     if any(p not in params and p.shape in left_out for p in trained):
         raise ValueError(f"The optimizer holds weights from before the sharding. {_SHARD_FIRST}")
-    if sharded and not marked and groups is not None and size_of(groups.tensor) > 1:
+    if marked or groups is None or size_of(groups.tensor) == 1:
+        return
+    if sharded:
         ranks = set(dist.get_process_group_ranks(groups.tensor))
         meshes = {p.device_mesh for p in sharded}
         if not any(ranks.issubset(mesh.mesh.flatten().tolist()) for mesh in meshes):
@@ -152,6 +158,14 @@ def check_sharding(
                 "No weight is sharded over groups.tensor, and fully_shard drops marks. Shard with "
                 "parallelize_module before fully_shard, which takes no marks and no tensor group."
             )
+    elif trained and not any(map(has_shard_mark, (*params, *trained))):
+        warnings.warn(
+            "There is a tensor group, but no weight is marked as sharded, so the gradient norm "
+            "takes every weight for a replica. Call mark_sharded before convert, and after "
+            "whatever replaces parameters, such as to_empty or load_state_dict(assign=True). If "
+            "all are replicas, leave the tensor group out.",
+            stacklevel=5,
+        )
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, has_half_weights: bool) -> None:
@@ -184,8 +198,8 @@ _DDP_OPTIONS = (
 )
 
 
-def weights_to_be_synced(parent: nn.Module, name: str, child: nn.Module | None) -> list[Tensor]:
-    """When a module gains a child: those that a new DDP broadcasts. It refuses other wrappers."""
+def weights_of_new_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> list[Tensor]:
+    """When a module gains a child: those that a new DDP averages. It refuses other wrappers."""
     is_ddp = isinstance(parent, DistributedDataParallel) and not _is_built(parent)
     if child is None or not (is_ddp or _is_a(parent, "fsdp", "FullyShardedDataParallel")):
         return []
@@ -200,7 +214,7 @@ def weights_to_be_synced(parent: nn.Module, name: str, child: nn.Module | None) 
     ]
     if converted and any(is_dtensor(p) or _torch.is_shard_hidden_by_ddp(p) for p in synced):
         raise TypeError(_DDP_OVER_DTENSORS)
-    return synced
+    return [*synced, *delayed_weights(ddp)]
 
 
 def check_still_in_model(p: Tensor, current: Tensor | None, name: str) -> None:

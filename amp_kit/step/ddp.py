@@ -1,6 +1,7 @@
 """Has DDP carry what stands behind the weights: it broadcasts masters, and averages fp32 sums."""
 
 import functools
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from amp_kit import _torch
 from amp_kit._stored import Stored
+from amp_kit._torch.distributed import after_ddp_broadcasts, delayed_weights
 from amp_kit.formats.base import dense_strides
-from amp_kit.parallel.wrappers import AVERAGED_TOO_LATE, weights_to_be_synced
+from amp_kit.parallel.wrappers import AVERAGED_TOO_LATE, weights_of_new_ddp
+from amp_kit.step.held import restore_master
 from amp_kit.step.slot import slot_of
 from amp_kit.step.sums import Sum
 
@@ -19,22 +22,34 @@ from amp_kit.step.sums import Sum
 @functools.cache
 def watch_for_wrapping() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_new_child)
+    after_ddp_broadcasts(_on_broadcast)
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    # A DDP that is built after convert gives all ranks rank 0's weights. The masters must go along.
-    ddp: Any = parent
-    slots = list(filter(None, map(slot_of, weights_to_be_synced(parent, name, child))))
+    slots = list(filter(None, map(slot_of, weights_of_new_ddp(parent, name, child))))
     if any(slot.arrivals.claimant and slot.conversion.recipe.release_grads for slot in slots):
         raise ValueError(AVERAGED_TOO_LATE)
-    for slot in slots:
+    if slots:
+        _broadcast_masters(delayed_weights(parent), parent.process_group, 0)
+    if isinstance(parent, DistributedDataParallel) and child is not None and _has_sums(child):
+        average_sums(parent)
+
+
+def _on_broadcast(module: nn.Module, ignored: Container[str], group: Any, source: int) -> None:
+    """DDP gives all ranks the weights of one: as it is built, unless told not to, and in `join`."""
+    weights = (p for name, p in module.named_parameters() if name not in ignored)
+    _broadcast_masters(weights, group, source)
+
+
+@torch.no_grad()
+def _broadcast_masters(weights: Iterable[Tensor], group: Any, source: int) -> None:
+    for slot in filter(None, map(slot_of, weights)):
         if slot.has_master:
             # In fp32, since how a master is stored may differ between ranks after a load.
             master = slot.value().contiguous()
-            dist.broadcast(master, group=ddp.process_group, group_src=0)
+            dist.broadcast(master, group=group, group_src=source)
             slot.assign(master)
-    if isinstance(parent, DistributedDataParallel) and child is not None and _has_sums(child):
-        average_sums(parent)
+            restore_master(slot)
 
 
 def check_summable(models: list[nn.Module]) -> None:

@@ -48,14 +48,52 @@ def test_all_ranks_get_every_bit_of_rank_zeros_weights(ddp_first):
     torch.testing.assert_close(weights, dict(network(seed=0).state_dict()), rtol=0, atol=0)
 
 
-def _decline_to_sync():
-    model, opt = converted(network(seed=dist.get_rank()), True, {"init_sync": False})
+def nearly_the_same(rank):
+    """They differ in the masters alone, so the weights would not overrule a broadcast."""
+    return {name: x * (1 + rank * 2**-20) for name, x in network(seed=0).state_dict().items()}
+
+
+def _decline_to_sync(ddp_first):
+    model = network()
+    model.load_state_dict(nearly_the_same(dist.get_rank()))
+    model, opt = converted(model, ddp_first, {"init_sync": False})
     return opt.fp32_state_dict(model.module)
 
 
-def test_convert_syncs_nothing_that_ddp_was_told_to_leave():
-    for rank, weights in enumerate(ranks.run(2, _decline_to_sync)):
-        torch.testing.assert_close(weights, network(seed=rank).state_dict(), rtol=0, atol=0)
+@either_order
+def test_nothing_is_synced_that_ddp_was_told_to_leave(ddp_first):
+    for rank, weights in enumerate(ranks.run(2, _decline_to_sync, ddp_first)):
+        torch.testing.assert_close(dict(weights), nearly_the_same(rank), rtol=0, atol=0)
+
+
+def _delay_one_weight():
+    model = network(seed=dist.get_rank())
+    name, p = next((name, p) for name, p in model.named_parameters() if p.dim() == 2)
+    ddp = {"delay_all_reduce_named_params": [(name, p)], "param_to_hook_all_reduce": p}
+    model, opt = converted(model, False, ddp | {"bucket_cap_mb": 1})
+    return opt.fp32_state_dict(model.module)
+
+
+def test_the_master_of_a_weight_whose_all_reduce_is_delayed_is_broadcast_too():
+    for weights in ranks.run(2, _delay_one_weight):
+        torch.testing.assert_close(weights, network(seed=0).state_dict(), rtol=0, atol=0)
+
+
+def _run_out_of_data():
+    model, opt = converted(network(), False)
+    with model.join():
+        for step in range(1 + dist.get_rank()):
+            x, y = batch(step)
+            opt.backward(mse_loss(model(x), y))
+            opt.step()
+            opt.zero_grad()
+            last = opt.fp32_state_dict(model.module)
+    return last, opt.fp32_state_dict(model.module)
+
+
+def test_join_ends_with_every_bit_of_the_rank_that_trained_longest():
+    (_, early), (longest, late) = ranks.run(2, _run_out_of_data)
+    torch.testing.assert_close([early, late], [longest, longest], rtol=0, atol=0)
 
 
 def _settings_around_convert(options):
