@@ -40,7 +40,7 @@ class Bucket(FusedStepper):
     def __init__(self, whole: FusedStepper, members: list[Member]) -> None:
         part: Any = _Part(whole._optimizer, members)
         super().__init__(part, whole._gradients, whole._judge, whole._rule)
-        self._whole, self._captured = whole, whole._captured  # a graph may outlast the bucket
+        self._whole, self.captures = whole, whole.captures  # a graph may outlast the bucket
         self.params: list[Tensor] = part.params
         self._is_offloaded = any(map(is_offloaded, self.params))
 

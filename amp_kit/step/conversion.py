@@ -41,10 +41,12 @@ class Conversion(Stored, kind="conversion"):
     def __getstate__(self) -> dict[str, Any]:
         """As a part of a model. An optimizer's copy brings the masters and all the rest along."""
         alone = ConstantGradScaler(1)
-        return {"recipe": replace(self.recipe, scaler=alone, groups=None, sync_buffers=False)}
+        recipe = replace(self.recipe, scaler=alone, groups=None, sync_buffers=False)
+        return {"recipe": recipe, "shards": self.shards}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Conversion.__init__(self, state["recipe"])
+        self.shards = state.get("shards", self.shards)
 
     def slot(self, p: Tensor) -> Slot:
         """For one of the model's own parameters."""

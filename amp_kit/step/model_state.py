@@ -11,6 +11,7 @@ from amp_kit._stored import Stored
 from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.step.conversion import Conversion
+from amp_kit.step.held import load_weight
 from amp_kit.step.slot import slot_of
 from amp_kit.step.twins import original_of
 
@@ -75,6 +76,7 @@ class BeforeLoad(_Hook, kind="before load"):
             if alike and (slot := slot_of(p)) is not None:
                 slot.expect(value)
                 slot.conversion.writes.note_load(slot, value)
+                saved[name] = load_weight(slot, value)
 
 
 def _own_parameters(module: nn.Module, prefix: str) -> dict[str, nn.Parameter]:

@@ -202,6 +202,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
             "recipe": self._recipe,
             "guards": self._conversion.guards,
             **copies.weights_state(self._gradients.parameters(), exchange, self._conversion),
+            "slices": self._shards.lengths,  # or making a copy would be a collective
             "skipped": self._judge.skips.in_a_row,
             "pending": self._scale.pending(self._gradients),
             # The peers come along, or a copy of one would clip alone.
@@ -215,7 +216,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         conversion, recipe = state["conversion"], state["recipe"]
         conversion.guards = state["guards"]
         copies.restore_weights(state, conversion)
-        shards = HandShards(recipe.groups)
+        shards = conversion.shards = HandShards(recipe.groups, state.get("slices"))
         self._start(state["inner"], conversion, recipe, shards, *state.get("cohort", ()))
         self._judge.skips.set(state["skipped"])
         self._scale.set_pending(self._gradients, state["pending"])
@@ -389,4 +390,5 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         lost_writes.excuse(self._gradients.parameters())
         if self._recipe.state_dtype != torch.float32:  # such a run has no room for fp32 moments
             cast_state(self._inner, self._recipe.state_dtype)
+        self._stepper.captures.take_in_load(self._gradients.slots())
         _torch.call_hooks(self, "load_state_dict_post")

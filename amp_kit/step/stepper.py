@@ -12,6 +12,7 @@ from amp_kit.ops.backend import is_capturing
 from amp_kit.parallel.groups import is_distributed
 from amp_kit.parallel.shards import local, settle_gradients
 from amp_kit.step.batch import Kind
+from amp_kit.step.captured import Captures
 from amp_kit.step.exchange import Exchange
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.header import mark_groups
@@ -30,7 +31,7 @@ class Stepper(ABC):
         self.exchange = Exchange(optimizer)
         self._plan: Plan | None = None
         self._needs: object = None
-        self._captured: set[Plan] = set()  # a graph goes on using their tables
+        self.captures = Captures(optimizer, judge)
 
     @abstractmethod
     def step(self, closure: Closure | None) -> tuple[Any, Tensor]:
@@ -77,7 +78,7 @@ class Stepper(ABC):
             self._adopt(reading.plan)
         capturing = is_capturing(reading.plan.device)
         if capturing:
-            self._captured.add(reading.plan)
+            self.captures.add(reading.plan)
         # Tables that are uploaded during a capture get there only when the graph is replayed.
         if is_new and not capturing:
             self._plan, self._needs = reading.plan, needs
