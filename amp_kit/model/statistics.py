@@ -11,6 +11,8 @@ from amp_kit import _torch
 class StatisticsGuard:
     """Skipping a step does not undo its forward, and one NaN in a running mean stays for good."""
 
+    _is_outdated = False  # by a load. The buffers are used again, since a CUDA graph may have them.
+
     def __init__(self, model: nn.Module) -> None:
         self.norms = [m for m in model.modules() if isinstance(m, _torch.NormWithStatistics)]
         self.dirty = False  # a training forward has run since the last repair
@@ -24,7 +26,7 @@ class StatisticsGuard:
             self.repair()
 
     def _forget(self, *_: Any) -> None:
-        self._last_good.clear()
+        self._is_outdated = True
 
     def _note(self, *_: Any) -> None:
         self.repair()
@@ -56,6 +58,10 @@ class StatisticsGuard:
             if good is None or saved is None or saved.shape != values.shape:
                 self._last_good[key] = values
                 continue
+            if self._is_outdated:
+                saved.copy_(values)
+                continue
             saved.copy_(torch.where(good.to(values.device), values, saved))
             rows = alike[key]
             _torch.foreach_copy_(rows, saved.split_with_sizes([row.numel() for row in rows]))
+        self._is_outdated = False
