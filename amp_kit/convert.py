@@ -197,6 +197,7 @@ def apply_policy(
     wrappers.check_sharding(homes, trained, groups)
     conversion = Conversion(recipe, by_convert=True)
     conversion.shards.survey(homes)
+    conversion.shards.expect_shards_among(known | trained if trained else ())
     choose(device), widens(device, half)  # these refuse bad environment variables
 
     # Nothing has changed so far, and nothing is refused from here on.

@@ -3,6 +3,7 @@
 A distributed checkpoint takes a plain tensor for a replica, and would keep one rank's slice only.
 """
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from amp_kit._stored import Stored
 from amp_kit.parallel.groups import ParallelGroups, device_for, size_of
-from amp_kit.parallel.marks import sharding
+from amp_kit.parallel.marks import has_shard_mark, sharding
 from amp_kit.parallel.shards import is_dtensor, joined, local, offset_of_shard
 
 
@@ -23,6 +24,7 @@ class HandShards(Stored, kind="hand shards"):
         self._groups = groups
         self._group: Any = groups and groups.tensor
         self.lengths = lengths or {}  # of every rank's slice
+        self._to_check: list[Tensor] = []
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         HandShards.__init__(self)  # process groups cannot be pickled
@@ -30,6 +32,22 @@ class HandShards(Stored, kind="hand shards"):
     def __deepcopy__(self, memo: Any) -> "HandShards":
         """Without the lengths, whose keys would bring all weights into the copy of one layer."""
         return HandShards(self._groups)
+
+    def expect_shards_among(self, params: Iterable[Tensor]) -> None:
+        """Of a whole model, since one of its optimizers may well hold replicas alone."""
+        self._to_check = list(params) if size_of(self._group) > 1 else []
+
+    def warn_of_lost_marks(self) -> None:
+        """In the first step, since marks may come after `convert`."""
+        params, self._to_check = self._to_check, []
+        if params and not any(has_shard_mark(p) or is_dtensor(p) for p in params):
+            warnings.warn(
+                "There is a tensor group, but no weight is marked as sharded, so the gradient norm "
+                "takes every weight for a replica. Call mark_sharded after whatever replaces "
+                "parameters, such as load_state_dict(assign=True). If all are replicas, pass the "
+                "group as ParallelGroups(data=...) instead.",
+                stacklevel=1,
+            )
 
     def _dim(self, p: Tensor) -> int | None:
         marked = sharding(p, self._groups) if self._groups and p.dim() else None

@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from amp_kit import _torch
 from amp_kit._torch.distributed import delayed_weights
 from amp_kit.parallel.groups import ParallelGroups, all_reduced, device_for, is_distributed, size_of
-from amp_kit.parallel.marks import has_shard_mark, sharding
+from amp_kit.parallel.marks import sharding
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.policy import CONVERTED
 
@@ -148,9 +147,7 @@ def check_sharding(
     left_out = {p.shape for p in sharded if p.requires_grad and p not in trained}
     if any(p not in params and p.shape in left_out for p in trained):
         raise ValueError(f"The optimizer holds weights from before the sharding. {_SHARD_FIRST}")
-    if marked or groups is None or size_of(groups.tensor) == 1:
-        return
-    if sharded:
+    if sharded and not marked and groups is not None and size_of(groups.tensor) > 1:
         ranks = set(dist.get_process_group_ranks(groups.tensor))
         meshes = {p.device_mesh for p in sharded}
         if not any(ranks.issubset(mesh.mesh.flatten().tolist()) for mesh in meshes):
@@ -158,14 +155,6 @@ def check_sharding(
                 "No weight is sharded over groups.tensor, and fully_shard drops marks. Shard with "
                 "parallelize_module before fully_shard, which takes no marks and no tensor group."
             )
-    elif trained and not any(map(has_shard_mark, (*params, *trained))):
-        warnings.warn(
-            "There is a tensor group, but no weight is marked as sharded, so the gradient norm "
-            "takes every weight for a replica. Call mark_sharded before convert, and after "
-            "whatever replaces parameters, such as to_empty or load_state_dict(assign=True). If "
-            "all are replicas, leave the tensor group out.",
-            stacklevel=5,
-        )
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, has_half_weights: bool) -> None:

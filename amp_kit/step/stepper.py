@@ -91,6 +91,7 @@ class Stepper(ABC):
     def _build(self) -> Plan:
         optimizer = self._optimizer
         check_listed_once(optimizer)
+        self._gradients.conversion.shards.warn_of_lost_marks()
         mark_groups(optimizer)  # the groups may have been edited by hand
         slots, groups = self._gradients.adopt_parameters(), self._judge.recipe.groups
         return Plan(optimizer, slots, self._prepare, groups, self._gradients.names)

@@ -73,9 +73,12 @@ def test_a_copy_of_a_converted_model_and_its_optimizer_stays_sharded():
 def _replaced():
     model = marked()
     model.load_state_dict({"0": torch.zeros(1)}, assign=True)
+    model, opt = with_sgd(model)
     with pytest.warns(UserWarning, match="no weight is marked.*mark_sharded") as caught:
-        with_sgd(model)
-    assert [each.filename for each in caught] == [__file__]
+        norm_of_a_step(model, opt)
+        opt.add_param_group({"params": [weight([0.0])]})  # so that the step is planned again
+        norm_of_a_step(model, opt)
+    assert len(caught) == 1
 
 
 def test_a_model_that_has_lost_its_marks_gets_one_warning():

@@ -53,6 +53,8 @@ def backward(model, opt, *grads):
 
 def overflow_on_the_last_rank(interface, kind):
     model, inner = scalars(1)
+    if kind == "tensor":
+        amp_kit.mark_sharded(model[0], 0)
     opt = convert(interface, model, inner, **{kind: dist.group.WORLD})
     for grad in (INF if dist.get_rank() else 1, 2):
         backward(model, opt, grad)
