@@ -3,6 +3,7 @@
 A distributed checkpoint takes a plain tensor for a replica, and would keep one rank's slice only.
 """
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,19 +11,43 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from amp_kit._stored import Stored
 from amp_kit.parallel.groups import ParallelGroups, device_for, size_of
-from amp_kit.parallel.marks import sharding
-from amp_kit.parallel.shards import is_dtensor, local, offset_of_shard
+from amp_kit.parallel.marks import has_shard_mark, sharding
+from amp_kit.parallel.shards import is_dtensor, joined, local, offset_of_shard
 
 
-class HandShards:
-    def __init__(self, groups: ParallelGroups | None = None) -> None:
+class HandShards(Stored, kind="hand shards"):
+    def __init__(
+        self, groups: ParallelGroups | None = None, lengths: dict[Tensor, list[int]] | None = None
+    ) -> None:
         self._groups = groups
         self._group: Any = groups and groups.tensor
-        self._lengths: dict[Tensor, list[int]] = {}  # of every rank's slice
+        self.lengths = lengths or {}  # of every rank's slice
+        self._to_check: list[Tensor] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return HandShards, ()  # process groups cannot be pickled
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        HandShards.__init__(self)  # process groups cannot be pickled
+
+    def __deepcopy__(self, memo: Any) -> "HandShards":
+        """Without the lengths, whose keys would bring all weights into the copy of one layer."""
+        return HandShards(self._groups)
+
+    def expect_shards_among(self, params: Iterable[Tensor]) -> None:
+        """Of a whole model, since one of its optimizers may well hold replicas alone."""
+        self._to_check = list(params) if size_of(self._group) > 1 else []
+
+    def warn_of_lost_marks(self) -> None:
+        """In the first step, since marks may come after `convert`."""
+        params, self._to_check = self._to_check, []
+        if params and not any(has_shard_mark(p) or is_dtensor(p) for p in params):
+            warnings.warn(
+                "There is a tensor group, but no weight is marked as sharded, so the gradient norm "
+                "takes every weight for a replica. Call mark_sharded after whatever replaces "
+                "parameters, such as load_state_dict(assign=True). If all are replicas, pass the "
+                "group as ParallelGroups(data=...) instead.",
+                stacklevel=1,
+            )
 
     def _dim(self, p: Tensor) -> int | None:
         marked = sharding(p, self._groups) if self._groups and p.dim() else None
@@ -41,7 +66,7 @@ class HandShards:
         return not self.is_sliced(p) or self._joins(p)
 
     def whole_shape(self, p: Tensor) -> tuple[int, ...]:
-        dim = self._dim(p) if self._lengths and p in self._lengths else None
+        dim = self._dim(p) if self.lengths and p in self.lengths else None
         return tuple(p.shape) if dim is None else self._whole_shape(p, dim)
 
     def groups_of(self, p: Any) -> list[Any]:
@@ -61,20 +86,19 @@ class HandShards:
         rank = dist.get_rank(self._group)
         if self._is_stacked(p):
             return rank, *offset
-        return (*offset[:dim], sum(self._lengths[p][:rank]), *offset[dim + 1 :])
+        return (*offset[:dim], sum(self.lengths[p][:rank]), *offset[dim + 1 :])
 
     def survey(self, params: Iterable[Tensor]) -> None:
         """Learn the other ranks' slices of newly marked weights, in one collective."""
         new = {
-            p: dim for p in params if p not in self._lengths and (dim := self._dim(p)) is not None
+            p: dim for p in params if p not in self.lengths and (dim := self._dim(p)) is not None
         }
         if new:
-            ours = torch.tensor(
-                [p.shape[dim] for p, dim in new.items()], device=device_for(self._group)
-            )
+            device = device_for(self._group, new)
+            ours = torch.tensor([p.shape[dim] for p, dim in new.items()], device=device)
             lengths = [torch.empty_like(ours) for _ in range(size_of(self._group))]
             dist.all_gather(lengths, ours, self._group)
-            self._lengths.update(zip(new, torch.stack(lengths, 1).tolist(), strict=True))
+            self.lengths.update(zip(new, torch.stack(lengths, 1).tolist(), strict=True))
 
     def export(self, p: Tensor, value: Any) -> Any:
         """`value` for a checkpoint, if it is a tensor that is sliced like `p`."""
@@ -88,7 +112,7 @@ class HandShards:
         mesh = DeviceMesh.from_group(self._group, value.device.type)
         if self._is_stacked(p):
             return DTensor.from_local(value[None], mesh, [Shard(0)])
-        if not _cut_as_dtensors_are(self._lengths[p]):
+        if not _cut_as_dtensors_are(self.lengths[p]):
             return distribute_tensor(self._joined(p, value), mesh, [Shard(dim)], src_data_rank=None)
         whole = torch.empty(self._whole_shape(p, dim), device="meta")
         return DTensor.from_local(
@@ -100,25 +124,25 @@ class HandShards:
         if is_dtensor(p) or not isinstance(value, Tensor):
             return value
         dim = self._dim(p)
-        if dim is None:  # as in a copy of the model, which has lost its marks
+        if dim is None:  # as in a pickle of the model, which has lost its groups
             fits = is_dtensor(value) and local(value).shape in (p.shape, (1, *p.shape))
             return local(value).reshape(p.shape) if fits else value
         self.survey([p])
         if self._is_stacked(p) and value.shape == (size_of(self._group), *p.shape):
             return local(value)[0 if is_dtensor(value) else dist.get_rank(self._group)]
-        lengths = self._lengths[p]
+        lengths = self.lengths[p]
         if value.shape != self._whole_shape(p, dim) or not (is_dtensor(value) or self._joins(p)):
             return value
         if is_dtensor(value):
             if _cut_as_dtensors_are(lengths):
                 return local(value)
-            value = value.full_tensor()  # type: ignore[attr-defined]
+            value = joined(value)
         return value.split(lengths, dim)[dist.get_rank(self._group)]
 
     def whole(self, p: Tensor, value: Any) -> Tensor:
         """All ranks' parts of `value`, joined, on every rank."""
         if self._dim(p) is None:
-            return value.full_tensor() if is_dtensor(value) else value  # type: ignore[no-any-return]
+            return joined(value)
         if not self._joins(p):
             raise ValueError(
                 "A weight's mark does not say how its slices join, so it cannot be gathered. "
@@ -134,7 +158,8 @@ class HandShards:
             return sliced
         from torch.distributed.tensor import distribute_tensor
 
-        return distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None).to_local()
+        cut = distribute_tensor(whole, p.device_mesh, p.placements, src_data_rank=None)
+        return cut.to_local().to(whole.device)  # torch has moved one from the host to the mesh
 
     def _joins(self, p: Tensor) -> bool:
         marked = sharding(p, self._groups)
@@ -143,20 +168,21 @@ class HandShards:
 
     def _is_stacked(self, p: Tensor) -> bool:
         """Slices joined by guess would load, scrambled, on another layout. A stack is refused."""
-        return not self._joins(p) and len(set(self._lengths[p])) == 1
+        return not self._joins(p) and len(set(self.lengths[p])) == 1
 
     def _whole_shape(self, p: Tensor, dim: int) -> tuple[int, ...]:
-        return (*p.shape[:dim], sum(self._lengths[p]), *p.shape[dim + 1 :])
+        return (*p.shape[:dim], sum(self.lengths[p]), *p.shape[dim + 1 :])
 
     def _joined(self, p: Tensor, value: Tensor) -> Tensor:
-        dim, lengths = self._dim(p) or 0, self._lengths[p]
+        dim, lengths = self._dim(p) or 0, self.lengths[p]
         rows = value.detach().movedim(dim, 0)
-        padded = rows.new_zeros(max(lengths), *rows.shape[1:], device=device_for(self._group))
+        device = device_for(self._group, [p])
+        padded = rows.new_zeros(max(lengths), *rows.shape[1:], device=device)
         padded[: len(rows)] = rows
         pieces = [torch.empty_like(padded) for _ in lengths]
         dist.all_gather(pieces, padded, self._group)
-        joined = torch.cat([piece[:n] for piece, n in zip(pieces, lengths, strict=True)])
-        return joined.movedim(0, dim).contiguous().to(value.device)
+        whole = torch.cat([piece[:n] for piece, n in zip(pieces, lengths, strict=True)])
+        return whole.movedim(0, dim).contiguous().to(value.device)
 
 
 def _cut_as_dtensors_are(lengths: list[int]) -> bool:

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_kit import _torch
-from amp_kit.parallel.groups import ParallelGroups, is_distributed, size_of
+from amp_kit._torch.distributed import delayed_weights
+from amp_kit.parallel.groups import ParallelGroups, all_reduced, device_for, is_distributed, size_of
 from amp_kit.parallel.marks import sharding
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.policy import CONVERTED
@@ -139,6 +140,8 @@ def check_sharding(
     params: Collection[Tensor], trained: Collection[Tensor], groups: ParallelGroups | None
 ) -> None:
     """Sharding makes new parameters. An earlier optimizer or mark stays with the old ones."""
+    if not trained and groups is None:  # such as a teacher, which has no norm
+        return
     marked = [p for p in params if sharding(p, groups)]  # it refuses what the groups cannot serve
     sharded: list[Any] = [p for p in params if is_dtensor(p)]
     left_out = {p.shape for p in sharded if p.requires_grad and p not in trained}
@@ -184,8 +187,8 @@ _DDP_OPTIONS = (
 )
 
 
-def weights_to_be_synced(parent: nn.Module, name: str, child: nn.Module | None) -> list[Tensor]:
-    """When a module gains a child: those that a new DDP broadcasts. It refuses other wrappers."""
+def weights_of_new_ddp(parent: nn.Module, name: str, child: nn.Module | None) -> list[Tensor]:
+    """When a module gains a child: those that a new DDP averages. It refuses other wrappers."""
     is_ddp = isinstance(parent, DistributedDataParallel) and not _is_built(parent)
     if child is None or not (is_ddp or _is_a(parent, "fsdp", "FullyShardedDataParallel")):
         return []
@@ -200,7 +203,7 @@ def weights_to_be_synced(parent: nn.Module, name: str, child: nn.Module | None) 
     ]
     if converted and any(is_dtensor(p) or _torch.is_shard_hidden_by_ddp(p) for p in synced):
         raise TypeError(_DDP_OVER_DTENSORS)
-    return synced
+    return [*synced, *delayed_weights(ddp)]
 
 
 def check_still_in_model(p: Tensor, current: Tensor | None, name: str) -> None:
@@ -224,6 +227,6 @@ def average_(tensors: list[Tensor], group: Any) -> None:
     if tensors:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-        dist.all_reduce(flat, group=group)
+        flat = all_reduced(flat, group, device_for(group, tensors))
         pieces = flat.div_(dist.get_world_size(group)).split([t.numel() for t in tensors])
         _torch.foreach_copy_([tensor.view(-1) for tensor in tensors], pieces)
