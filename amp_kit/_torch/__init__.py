@@ -315,20 +315,6 @@ def ddp_is_customized(ddp: Any, own_hook: type) -> bool:
     return bool(hooks or ddp.mixed_precision or ddp._delay_all_reduce_params)
 
 
-def ddp_allows_uneven_inputs(ddp: Any) -> bool:
-    """From its first `join` on."""
-    return bool(ddp._join_config.enable)
-
-
-def collectives_so_far() -> int | None:
-    """That this rank has started, in all groups. None if a backend does not count them."""
-    groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
-    try:
-        return sum(group._get_sequence_number_for_group() for group in groups)
-    except RuntimeError:
-        return None
-
-
 def is_shard_hidden_by_ddp(p: Tensor) -> bool:
     """DDP, given a part of a mesh, replaces each DTensor weight with such a plain one."""
     return hasattr(p, "_st_info")

@@ -1,4 +1,4 @@
-"""The private parts of DTensor and of DistributedDataParallel."""
+"""The private parts of DTensor, DistributedDataParallel and process groups."""
 
 import functools
 import inspect
@@ -41,3 +41,17 @@ def after_ddp_broadcasts(callback: Callable[[nn.Module, Container[str], Any, int
 def delayed_weights(ddp: Any) -> list[Tensor]:
     """Those of `delay_all_reduce_named_params`. DDP broadcasts them apart, whatever it is told."""
     return list(ddp._delay_all_reduce_params)
+
+
+def ddp_allows_uneven_inputs(ddp: Any) -> bool:
+    """From its first `join` on."""
+    return bool(ddp._join_config.enable)
+
+
+def collectives_so_far() -> int | None:
+    """That this rank has started, in all groups. None if a backend does not count them."""
+    groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
+    try:
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except RuntimeError:
+        return None

@@ -49,7 +49,7 @@ class Captures:
             for group in optimizer.param_groups
         ]
         in_use = self._in_use.setdefault(plan, [])
-        in_use += [self._settings, *vars(self._judge.skips).values()]  # the verdict's host copy
+        in_use.append(self._settings)
         tabled = (member for batch in plan.batches for member in batch.members)
         for slot, _ in (*tabled, *plan.loose):
             state = optimizer.state.get(slot.param, {})

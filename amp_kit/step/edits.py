@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from amp_kit import _torch
+from amp_kit._torch.distributed import collectives_so_far
 from amp_kit.ops.overlap import extent
 from amp_kit.ops.rows import storage_is_short
 from amp_kit.parallel.groups import is_distributed
@@ -62,7 +63,7 @@ class EditWatch:
         if self._steps_left and self._passes_left and not _torch.is_capturing_graph():
             self._passes_left -= 1
             self._samples = list(filter(None, map(_sample, params)))
-            self._collectives = _torch.collectives_so_far() if is_distributed() else None
+            self._collectives = collectives_so_far() if is_distributed() else None
 
     def check(self, scale: LossScale, carried: Tensor | None, *, ends_step: bool) -> None:
         if self._versions is None and not self._samples:
@@ -120,7 +121,7 @@ class EditWatch:
         if not is_distributed() or not olds:
             return False
         is_quiet = self._collectives is not None and not scale.hooks.communicate
-        if is_quiet and self._collectives == _torch.collectives_so_far():
+        if is_quiet and self._collectives == collectives_so_far():
             return False
         old, new = (float(np.abs(np.concatenate(each)).max()) for each in (olds, news))
         return not old > new * _MOST_CANCELLED * dist.get_world_size()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from amp_kit import _torch
 from amp_kit._stored import Stored
+from amp_kit.formats import HALF_DTYPES
 from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.step.conversion import Conversion
@@ -77,6 +78,23 @@ class BeforeLoad(_Hook, kind="before load"):
                 slot.expect(value)
                 slot.conversion.writes.note_load(slot, value)
                 saved[name] = load_weight(slot, value)
+
+
+def in_full_precision(
+    model: nn.Module, conversion: Conversion, joiner: HandShards | None
+) -> dict[str, Any]:
+    """A copy of the model's state. With a `joiner`, sharded weights are whole in it."""
+    state = model.state_dict(keep_vars=True)
+    wide, buffers = {}, set(model.buffers())  # the conversion would search the weights for each
+    for value in state.values():
+        if isinstance(value, Tensor) and value not in wide:
+            is_half_buffer = value.dtype in HALF_DTYPES and value in buffers
+            full = value.detach().float() if is_half_buffer else conversion.full_precision(value)
+            wide[value] = full if joiner is None else joiner.whole(original_of(value), full)
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            state[key] = wide[value]
+    return state
 
 
 def _own_parameters(module: nn.Module, prefix: str) -> dict[str, nn.Parameter]:

@@ -30,12 +30,12 @@ from amp_kit.step.gradients import Gradients
 from amp_kit.step.header import mark_groups
 from amp_kit.step.judge import Judge
 from amp_kit.step.loss_scale import LossScale
+from amp_kit.step.model_state import in_full_precision
 from amp_kit.step.skips import StepReport, explain_skips
 from amp_kit.step.slot import slot_of
 from amp_kit.step.twins import (
     Twin,
     open_twins,
-    original_of,
     paused,
     refuse_expired_twins,
     refuse_twins,
@@ -363,17 +363,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
 
         With `gather`, which all ranks must then call, sharded weights come back whole.
         """
-        state = model.state_dict(keep_vars=True)
-        wide, buffers = {}, set(model.buffers())  # `master` would search the weights for each
-        for value in state.values():
-            if isinstance(value, Tensor) and value not in wide:
-                is_half_buffer = value.dtype in HALF_DTYPES and value in buffers
-                full = value.detach().float() if is_half_buffer else self.master(value)
-                wide[value] = self._shards.whole(original_of(value), full) if gather else full
-        for key, value in state.items():
-            if isinstance(value, Tensor):
-                state[key] = wide[value]
-        return state
+        return in_full_precision(model, self._conversion, self._shards if gather else None)
 
     def state_dict(self) -> dict[str, Any]:
         self._refuse_mid_round("state_dict")

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from amp_kit._torch import ddp_allows_uneven_inputs, dispatcher
+from amp_kit._torch import dispatcher
+from amp_kit._torch.distributed import ddp_allows_uneven_inputs
 from amp_kit.parallel.groups import size_of
 from amp_kit.parallel.wrappers import average_
 from amp_kit.step.ddp import BeforeForward

@@ -81,13 +81,16 @@ class _Glimpse:
     """Reads a vector without waiting. On a GPU it lags by the few steps that are still queued."""
 
     def __init__(self) -> None:
-        self._on_host: Tensor | None = None
+        self._on_host: Tensor | None = None  # kept for good, since a CUDA graph may write to it
+        self.is_outdated = True  # then it waits, once
 
     def __call__(self, vector: Tensor) -> list[float]:
         if not vector.is_cpu:
             if self._on_host is None:
                 self._on_host = vector.cpu().pin_memory() if vector.is_cuda else vector.cpu()
-            vector = self._on_host.copy_(vector, non_blocking=vector.is_cuda)
+            may_lag = not self.is_outdated or _torch.is_capturing_graph()
+            vector = self._on_host.copy_(vector, non_blocking=vector.is_cuda and may_lag)
+            self.is_outdated = False
         values: list[float] = vector.numpy().tolist()
         return values
 
@@ -97,12 +100,14 @@ class SkipCounter:
 
     def __init__(self) -> None:
         self._counts = torch.zeros(2, dtype=torch.float64, device="cpu")  # in a row, and in all
+        self._glimpse = _Glimpse()
         self.set(0)
 
     def set(self, in_a_row: int) -> None:
         self._counts.zero_()[0] = in_a_row
         self._logged, self._steps, self._scale = 0, 0, math.nan
-        self._glimpse, self._last_applied = _Glimpse(), -in_a_row  # as far as the host has heard
+        self._last_applied = -in_a_row  # as far as the host has heard
+        self._glimpse.is_outdated = True
 
     @property
     def counts(self) -> Tensor:
