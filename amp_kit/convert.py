@@ -34,7 +34,6 @@ from amp_kit.step.model_state import follow_state
 from amp_kit.step.optimizer import AMPOptimizer
 from amp_kit.step.plain_optimizers import watch_plain_optimizers
 from amp_kit.step.release_limits import check_releasable
-from amp_kit.step.replicas import note_forwards
 from amp_kit.step.rollback import prepare_rollback
 from amp_kit.step.twins import refuse_twins
 from amp_kit.step.wrapper import check_wrappable
@@ -230,9 +229,8 @@ def _convert_weights(
         for p in trained:
             conversion.slot(p).sum.start()
     wrappers.rebuild_ddp(given, plan)  # one that was not given finds the sums as it is rebuilt
-    for module in (module for model in given for module in model.modules()):
-        note_forwards(module, module)
-        if conversion.recipe.fp32_grads:
+    if conversion.recipe.fp32_grads:
+        for module in (module for model in given for module in model.modules()):
             ddp.average_sums(module)
     watch_plain_optimizers()
 

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -109,9 +109,9 @@ def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
     return bare.__get__(optimizer)  # type: ignore[no-any-return]
 
 
-def outside_compile(function: Any) -> Any:
+def outside_compile(function: _F) -> _F:
     """`torch.compiler.disable`, without the second that importing the compiler takes."""
-    return torch._compile._disable_dynamo(function)
+    return cast(_F, torch._compile._disable_dynamo(function))
 
 
 def constant_when_compiled(function: _F) -> _F:

@@ -53,11 +53,17 @@ def on_hooks_of_forwards(is_wanted: Callable[[], bool], callback: Callable[[Hook
     after_init(torch.utils.hooks.BackwardHook, never_compiled_at_all(on_module_call))
 
 
-def constant_factor(node: Any) -> float | None:
-    """If the node multiplies one number by a constant, then that."""
-    if not node.name().startswith("MulBackward") or node._input_metadata[0].shape not in ([], [1]):
+def constant_factor(node: Any, *, of_any_shape: bool) -> float | None:
+    """The size of the one number that the node multiplies by, if that needs no gradient.
+
+    To look at it inside an activation checkpoint runs the checkpoint again.
+    """
+    if not node.name().startswith("MulBackward"):
+        return None
+    if not of_any_shape and node._input_metadata[0].shape not in ([], [1]):
         return None
     edges = [edge for edge, _ in node.next_functions]
-    if len(edges) == 1 or edges[1] is None:
-        return abs(float(node._saved_other))
-    return abs(float(node._saved_self)) if edges[0] is None else None
+    if len(edges) > 1 and None not in edges:
+        return None
+    factor = torch.as_tensor(node._saved_self if edges[0] is None else node._saved_other)
+    return float(factor.abs()) if factor.numel() == 1 else None

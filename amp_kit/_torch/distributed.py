@@ -48,9 +48,9 @@ def ddp_allows_uneven_inputs(ddp: Any) -> bool:
     return bool(ddp._join_config.enable)
 
 
-def collectives_so_far() -> int | None:
-    """That this rank has started, in all groups. None if a backend does not count them."""
-    groups: list[Any] = list(torch.distributed.distributed_c10d._world.pg_map)
+def collectives_so_far(groups: list[Any] | None = None) -> int | None:
+    """That this rank has started, in these groups or all. None if a backend does not count them."""
+    groups = groups or list(torch.distributed.distributed_c10d._world.pg_map)
     try:
         return sum(group._get_sequence_number_for_group() for group in groups)
     except RuntimeError:

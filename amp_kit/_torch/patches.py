@@ -8,6 +8,7 @@ import torch
 import torch.utils.checkpoint
 
 _Function = Callable[..., Any]
+_DATA: Any = torch._C.TensorBase.data
 
 
 def after_init(kind: Any, callback: Callable[[Any], None]) -> None:
@@ -64,6 +65,17 @@ def on_parameter_data(callback: Callable[[torch.Tensor, torch.Tensor | None], An
         callback(p, None)
 
     torch.nn.Parameter.data = property(read, write)  # type: ignore[assignment]
+
+
+def set_data_listener(
+    callback: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None,
+) -> None:
+    """It gets what each `tensor.data` is to return, and returns that. None takes it off again."""
+    kind: Any = torch.Tensor
+    if callback is not None:
+        kind.data = property(lambda x: callback(x, _DATA.__get__(x)), _DATA.__set__)
+    elif "data" in vars(kind):
+        del kind.data
 
 
 def intercept(

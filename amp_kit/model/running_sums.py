@@ -5,11 +5,14 @@ interpolation, and every device does in that of a sampled grid, a replicated edg
 overlap.
 """
 
+import functools
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
+from amp_kit._torch import dispatcher
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.casting import (
     Function,
@@ -18,6 +21,7 @@ from amp_kit.model.casting import (
     autocast_dtype,
     floats_in,
     in_fp32,
+    is_recorded,
 )
 from amp_kit.model.lookups import FEW, argument, has_half_gradient, widened
 
@@ -79,8 +83,20 @@ def adaptive_pool(func: Function, args: Any, kwargs: Keywords) -> Any:
 def unfold(func: Function, args: Any, kwargs: Keywords) -> Any:
     if func is F.unfold:
         return patches(func, args, kwargs)
-    terms = _overlap(argument(args, kwargs, 2, "size"), argument(args, kwargs, 3, "step"), 1)
-    return _with_terms(terms, args[0], func, args, kwargs)
+    x, names = args[0], enumerate(("dimension", "size", "step"), 1)
+    dim, size, step = [argument(args, kwargs, place, name) for place, name in names]
+    if is_recorded() or dispatcher.is_in_transform():
+        return _with_terms(_overlap(size, step, 1), x, func, args, kwargs)
+    windows = func(*args, **kwargs)
+    if _overlap(size, step, 1) > FEW and has_half_gradient(x):  # it must stay a view
+        windows.grad_fn.register_hook(functools.partial(_refolded, x.shape, dim, size, step))
+    return windows
+
+
+def _refolded(shape: Any, dim: int, size: int, step: int, _: Any, arriving: Any) -> Any:
+    if (grad := arriving[0]) is None:
+        return None
+    return (torch.ops.aten.unfold_backward(grad.float(), shape, dim, size, step).to(grad.dtype),)
 
 
 def patches(func: Function, args: Any, kwargs: Keywords) -> Any:

@@ -52,7 +52,7 @@ def check_wrappers(
             _check_fsdp(name, module, plan)
     if any(_torch.is_shard_hidden_by_ddp(p) for model in models for p in model.parameters()):
         raise TypeError(_DDP_OVER_DTENSORS)
-    if any(_torch.ddp_is_customized(ddp, own_hook) for ddp in _recast_ddps(models, plan)):
+    if any(_torch.ddp_is_customized(ddp, own_hook) for ddp in ddps_around(models, plan)):
         raise ValueError(
             "This DistributedDataParallel has hooks or options that would not survive the cast "
             "of its weights. Call convert first, then wrap the model."
@@ -69,7 +69,7 @@ def check_revertible(
                 "This model has run under fully_shard, which has fixed its dtypes. Load "
                 "optimizer.fp32_state_dict(model, gather=True) into a new model instead."
             )
-    if any(_torch.ddp_is_customized(ddp, own_hook) for ddp in _recast_ddps(models, plan)):
+    if any(_torch.ddp_is_customized(ddp, own_hook) for ddp in ddps_around(models, plan)):
         raise ValueError(
             "A DistributedDataParallel around this model has hooks or options that would not "
             "survive the cast of its weights. Delete the wrapper, call gc.collect(), and revert "
@@ -79,7 +79,7 @@ def check_revertible(
 
 def check_averaged_in_backward(models: list[nn.Module], trained: list[Tensor]) -> None:
     has_replicas = is_distributed() and dist.get_world_size() > 1
-    if _recast_ddps(models, set(trained)) or (has_replicas and not any(map(is_dtensor, trained))):
+    if ddps_around(models, set(trained)) or (has_replicas and not any(map(is_dtensor, trained))):
         raise ValueError(AVERAGED_TOO_LATE)
 
 
@@ -94,15 +94,15 @@ def on_every_rank(params: list[Any]) -> set[Tensor]:
     return {p for p in sharded if ranks[id(p.device_mesh)] == everyone}
 
 
-def _recast_ddps(models: list[nn.Module], plan: Collection[Tensor]) -> list[Any]:
-    """Also those that were not passed: given `ddp.module`, nothing leads back to `ddp`."""
-    if not plan or not is_distributed():
+def ddps_around(models: list[nn.Module], weights: Collection[Tensor]) -> list[Any]:
+    """Those that hold any of these, passed or not: nothing leads from `ddp.module` to `ddp`."""
+    if not weights or not is_distributed():
         return []
     given = [m for model in models for m in model.modules()]
     found = [m for m in given if isinstance(m, DistributedDataParallel)]
     found += instances_of(DistributedDataParallel)
     built = [ddp for ddp in dict.fromkeys(found) if _is_built(ddp)]
-    return [ddp for ddp in built if any(p in plan for p in ddp.parameters())]
+    return [ddp for ddp in built if any(p in weights for p in ddp.parameters())]
 
 
 def instances_of(kind: type) -> list[Any]:
@@ -167,7 +167,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer, has_half_weights: bool) ->
 
 def rebuild_ddp(models: list[nn.Module], plan: Mapping[Tensor, torch.dtype]) -> None:
     """A cast drops DDP's hooks and outdates its buckets, and it would silently stop syncing."""
-    for ddp in _recast_ddps(models, plan):
+    for ddp in ddps_around(models, plan):
         # What this version of torch has stored, so no option is one that it lacks or deprecates.
         options = {name: vars(ddp)[name] for name in _DDP_OPTIONS if name in vars(ddp)}
         if sizes := vars(ddp).get("bucket_bytes_cap_list"):

@@ -17,7 +17,6 @@ from amp_kit.parallel.shards import local
 from amp_kit.recipe import Recipe
 from amp_kit.scalers import ConstantGradScaler
 from amp_kit.step.ddp import watch_for_wrapping
-from amp_kit.step.replicas import Forward, watch_for_replicas
 from amp_kit.step.slot import Home, Slot, slot_of
 from amp_kit.step.twins import twins_among
 
@@ -37,9 +36,7 @@ class Conversion(Stored, kind="conversion"):
         self._slots: WeakValueDictionary[int, Slot] = WeakValueDictionary()
         self._kept: set[Slot] = set()
         self._by_storage: dict[int, list[int]] = {}  # the keys of `_slots`
-        self.ddp_forward: Forward | None = None  # the latest
         watch_for_wrapping()
-        watch_for_replicas()
 
     def __getstate__(self) -> dict[str, Any]:
         """As a part of a model. An optimizer's copy brings the masters and all the rest along."""

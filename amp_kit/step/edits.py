@@ -16,15 +16,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from amp_kit import _torch
+from amp_kit._torch import dispatcher
 from amp_kit._torch.distributed import collectives_so_far
 from amp_kit.ops.overlap import extent
 from amp_kit.ops.rows import storage_is_short
 from amp_kit.parallel.groups import is_distributed
 from amp_kit.parallel.shards import is_dtensor, largest_here, local
+from amp_kit.step.additions import Additions
 from amp_kit.step.loss_scale import LossScale
 from amp_kit.step.proportion import is_plain_factor
 
-_STEPS_COMPARED, _MOST_PASSES = 2, 100  # steps that overflow do not count
+_STEPS_COMPARED, _MOST_PASSES = 2, 1000  # steps that overflow do not count
 _SAMPLE_LENGTH = 256
 _MOST_CANCELLED = 16  # how much smaller a sum over ranks can be than one of its terms
 _Values = NDArray[np.float32]
@@ -43,7 +45,10 @@ class EditWatch:
     def __init__(self, *, trusts_versions: bool, may_read: bool) -> None:
         self._trusts_versions = trusts_versions
         self._steps_left, self._passes_left = _STEPS_COMPARED * may_read, _MOST_PASSES
-        self._harmless: set[int] = set()  # the weights whose gradients are masked or multiplied
+        # For each weight whose gradient is masked or multiplied: by what, and in how many writes.
+        self._factors: dict[int, float | None] = {}
+        self._harmless_writes: dict[int, int] = {}
+        self._additions = Additions()
         self._warned = False
         self.forget()
 
@@ -52,6 +57,7 @@ class EditWatch:
         self._versions: tuple[list[int], list[int | None]] | None = None  # with the ids
         self._samples: list[_Sample] = []
         self._collectives: int | None = None
+        self._additions.stop()
 
     def remember(self, params: list[Tensor]) -> None:
         """After a scaled backward pass."""
@@ -63,13 +69,18 @@ class EditWatch:
         if self._steps_left and self._passes_left and not _torch.is_capturing_graph():
             self._passes_left -= 1
             self._samples = list(filter(None, map(_sample, params)))
+            self._additions.listen([each.param.grad for each in self._samples])
             self._collectives = collectives_so_far() if is_distributed() else None
 
+    @dispatcher.never_compiled_at_all
     def check(self, scale: LossScale, carried: Tensor | None, *, ends_step: bool) -> None:
         if self._versions is None and not self._samples:
             return
         try:
-            is_wrong = self._values_differ(scale, carried, ends_step) or self._versions_differ()
+            compares = bool(self._samples) and not _torch.is_capturing_graph()
+            is_wrong = (
+                compares and carried is not None and self._values_differ(scale, carried, ends_step)
+            ) or self._versions_differ(ends_step, learns=compares)
         finally:
             self.forget()
         if is_wrong:
@@ -81,40 +92,63 @@ class EditWatch:
                 stacklevel=2,
             )
 
-    def _versions_differ(self) -> bool:
+    def _versions_differ(self, ends_step: bool, *, learns: bool) -> bool:
         if (before := self._versions) is None:
             return False
         params, grads = self._params, _gradients_of(self._params)
         if _identities(grads) == before:
             return False
-        alone = not is_distributed()  # DDP replaces gradients when it rebuilds its buckets
-        edited = [
-            grad
-            for p, grad, identity, version in zip(params, grads, *before, strict=True)
-            if grad is not None and version is not None and id(p) not in self._harmless
-            if (_torch.version(grad) != version if id(grad) == identity else alone)
-        ]
-        # Zeroing is right at any scale, and with an overflow the step is skipped anyway.
-        return bool(edited and 0 < largest_here(edited).max() < math.inf)
-
-    def _values_differ(self, scale: LossScale, carried: Tensor | None, ends_step: bool) -> bool:
-        if not self._samples or carried is None or _torch.is_capturing_graph():
+        alone, edited = not is_distributed(), []  # DDP replaces gradients as it rebuilds buckets
+        for p, grad, identity, version in zip(params, grads, *before, strict=True):
+            if grad is None or version is None:
+                continue
+            writes = _torch.version(grad) - version if id(grad) == identity else int(alone)
+            if learns and id(p) in self._factors:
+                self._harmless_writes[id(p)] = writes
+            if writes > self._harmless_writes.get(id(p), 0):
+                edited.append(grad)
+        if not edited:
             return False
+        # Zeroing is right at any scale, and with an overflow the step is skipped anyway.
+        if (largest := largest_here(edited).max()) == 0:
+            return ends_step and any(map(_has_negative_zeros, params))
+        return bool(largest < math.inf)
+
+    def _values_differ(self, scale: LossScale, carried: Tensor, ends_step: bool) -> bool:
         samples = [each for each in self._samples if _shape_of(each.param) == each.shape]
         olds = _on_host([each.values for each in samples])
         news = _on_host([_readable(each.param).take(each.places) for each in samples])
         if ends_step and all(np.isfinite(old).all() for old in olds):
             self._steps_left -= 1
+            # As by torch's clip, when the norm of fp16 gradients overflows.
+            if any(map(np.any, olds)) and not any(map(np.any, news)) and not _may_cancel(samples):
+                return True
         may_be_averaged = self._may_be_averaged(scale, olds, news)
+        if self._additions.were_heard and not may_be_averaged:
+            return True
         for sample, old, new in zip(samples, olds, news, strict=True):
             if np.array_equal(old, new, equal_nan=True):
                 continue
-            if _is_proportional(old, new, sample.values.dtype, float(carried)):
-                if np.isfinite(old).all() and new.any():
-                    self._harmless.add(id(sample.param))
-            elif not may_be_averaged or is_dtensor(sample.param):
+            if self._is_harmless(sample, old, new, float(carried)):
+                continue
+            if not may_be_averaged or is_dtensor(sample.param):
                 return True
         return False
+
+    def _is_harmless(self, sample: _Sample, old: _Values, new: _Values, scale: float) -> bool:
+        """If some elements were zeroed, and some multiplied by a number that a user would type."""
+        info, key = torch.finfo(sample.values.dtype), id(sample.param)
+        factor, slack = _factor_between(old, new, info), max(2 * info.eps, 1e-5)
+        if factor is not None:
+            # A small penalty looks like a factor of 1, which would have changed nothing.
+            if abs(factor - 1) <= slack or not is_plain_factor(factor, scale, slack):
+                return False
+            earlier = self._factors.get(key)
+            if earlier is not None and not math.isclose(factor, earlier, rel_tol=2 * slack):
+                return False  # a clip's may be plain by chance, but not twice the same
+        if np.isfinite(old).all() and new.any():
+            self._factors[key] = factor
+        return True
 
     def _may_be_averaged(self, scale: LossScale, olds: list[_Values], news: list[_Values]) -> bool:
         """By hand. That changes values in any way, except that it cannot shrink them all much."""
@@ -169,16 +203,25 @@ def _on_host(tensors: list[Tensor]) -> list[_Values]:
     return [each.numpy() for each in joined.split(list(map(len, tensors)))]
 
 
-def _is_proportional(old: _Values, new: _Values, dtype: torch.dtype, scale: float) -> bool:
-    """Whether some elements were zeroed, and some multiplied by a number that a user would type."""
+def _factor_between(old: _Values, new: _Values, info: torch.finfo) -> float | None:
+    """Of the elements that changed, but not to zero. None if there are none, NaN if they differ."""
     changed = (old != new) & (new != 0) & np.isfinite(new)
     old, new = old[changed], new[changed]
     if not len(old):
-        return True
+        return None
     if not (np.isfinite(old).all() and old.any()):
-        return False
-    largest, info = np.abs(old).argmax(), torch.finfo(dtype)
-    factor, slack = float(new[largest]) / float(old[largest]), max(2 * info.eps, 1e-5)
-    are_alike = np.allclose(new, old * factor, rtol=2 * slack, atol=2 * info.tiny * info.eps)
-    # A small penalty looks like a factor of 1, which would have changed nothing.
-    return bool(are_alike) and abs(factor - 1) > slack and is_plain_factor(factor, scale, slack)
+        return math.nan
+    largest = np.abs(old).argmax()
+    factor = float(new[largest]) / float(old[largest])
+    slack, smallest = max(4 * info.eps, 2e-5), info.tiny * info.eps
+    return factor if np.allclose(new, old * factor, rtol=slack, atol=2 * smallest) else math.nan
+
+
+def _has_negative_zeros(p: Tensor) -> bool:
+    """Those come from a multiplication by zero, and not from `zero_()`."""
+    return _shape_of(p) is not None and bool(_readable(p).signbit().any())
+
+
+def _may_cancel(samples: list[_Sample]) -> bool:
+    """In an average over ranks."""
+    return is_distributed() and not any(_has_negative_zeros(each.param) for each in samples)

@@ -131,6 +131,10 @@ class Gradients:
         """Whether there are any from a backward pass since the last step."""
         return self.phase in (Phase.SCALED, Phase.TRUE) and self._first() is not None
 
+    def are_accumulating(self) -> bool:
+        """As `are_new`, but FSDP keeps those that it has yet to reduce elsewhere."""
+        return (self.phase is Phase.SCALED and is_distributed()) or self.are_new()
+
     @property
     def used_up(self) -> bool:
         """Whether nothing has been added since the last step or `zero_grad`."""

@@ -20,13 +20,11 @@ from amp_kit.ops.kernels.judge import (
     VERDICT_LENGTH,
     JudgeArgs,
 )
-from amp_kit.parallel.groups import is_distributed
 from amp_kit.parallel.reduction import Reduction
 from amp_kit.recipe import Recipe
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.loss_scale import LossScale
 from amp_kit.step.plan import Plan, Reading
-from amp_kit.step.replicas import SharedLosses
 from amp_kit.step.skips import NamedNorms, SkipCounter, StepReport
 
 
@@ -51,7 +49,8 @@ def agree(found: dict[Gradients, Evidence], reduction: Reduction) -> Evidence:
     overflowed = functools.reduce(operator.or_, flags) if flags else None
     passes = gradients.guard.passes_seen
     if reduction.has_groups:
-        losses = gradients.loss_scale.losses
+        gradients.loss_scale.losses.settle(reduction.size)
+        losses = gradients.loss_scale.losses.total
         terms = overflowed is not None and overflowed, losses is not None and losses, *passes
         squares, *sums = reduction.sum([squares, *terms])
         overflowed, passes = sums[0] > 0, (sums[2], sums[3])
@@ -72,7 +71,7 @@ def _true_squares(evidence: Evidence) -> Tensor:
 class Judge:
     def __init__(self, recipe: Recipe, gradients: Gradients, scale: LossScale) -> None:
         self.recipe, self._gradients, self._scale = recipe, gradients, scale
-        self.skips, self._shared_losses = SkipCounter(), SharedLosses(gradients.conversion)
+        self.skips = SkipCounter()
         self._named: tuple[NamedNorms, ...] = ()  # behind the latest verdict
 
     def measure(self, reading: Reading) -> Evidence:
@@ -109,8 +108,8 @@ class Judge:
         """One small launch. A final verdict also counts the step, and moves the scale."""
         plan, device, limit = evidence.plan, evidence.plan.device, self.recipe.max_grad_norm
         scale = self._gradients.backward_scale
-        if final and (losses := self._scale.losses) is not None and is_distributed():
-            self._shared_losses.share(losses, plan.reduction.size)
+        if final and not plan.reduction.has_groups:
+            self._scale.losses.settle(1)
         schedule = self._scale.schedule_for_lone_member(device) if final else None
         args = JudgeArgs(
             plan.new_vector(VERDICT_LENGTH),

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from amp_kit import _torch
 from amp_kit._stored import Stored
+from amp_kit._torch import dispatcher
 from amp_kit.ops.kernels.judge import Schedule
-from amp_kit.parallel.shards import local
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler, DynamicGradScaler
 from amp_kit.step.hooks import HookWatch
+from amp_kit.step.losses import Losses
 from amp_kit.step.passes import Passes, bookkeeping, for_this_pass
 from amp_kit.step.roots import RootWatch, comes_from_a_scaled_loss, is_scaled
 
@@ -28,6 +29,8 @@ class Member(Protocol):
     def begin_backward(self, scale: Tensor) -> None: ...
 
     def end_backward(self) -> None: ...
+
+    def are_accumulating(self) -> bool: ...
 
     def listen(self) -> None: ...
 
@@ -44,6 +47,7 @@ class LossScale(Stored, kind="loss scale"):
         self._members: weakref.WeakSet[Member] = weakref.WeakSet()
         self.passes = Passes()  # those that carry this scale
         self.hooks, self._roots = HookWatch(), RootWatch(self._weights)
+        self.losses = Losses(scaler)
         self.last_loss: Tensor | None = None
         # Who has stepped in this round, and whether that step overflowed.
         self._round: weakref.WeakKeyDictionary[Member, Tensor] = weakref.WeakKeyDictionary()
@@ -67,17 +71,13 @@ class LossScale(Stored, kind="loss scale"):
         with bookkeeping:
             return list(self._members)
 
-    @property
-    def losses(self) -> Tensor | None:
-        """Not finite if a loss since the scale's last move was not. None if it heeds none."""
-        return self.scaler._losses
-
     def _weights(self) -> list[Tensor]:
         return [p for member in self.members for p in member.parameters()]
 
     def read(self) -> Tensor:
         """For the user, who may go on to scale something by hand."""
         self.hooks.scale_reads += 1
+        self._roots.scale_was_read = True
         return self.scaler.scale
 
     def join(self, member: Member) -> None:
@@ -114,6 +114,7 @@ class LossScale(Stored, kind="loss scale"):
         self.current()
         return self._is_one
 
+    @_torch.outside_compile
     def scale_loss(self, loss: Tensor) -> Tensor:
         if not isinstance(loss, Tensor):
             raise TypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
@@ -126,24 +127,28 @@ class LossScale(Stored, kind="loss scale"):
         scale = self.current(loss.device)
         if self.is_one():
             return loss
-        if (losses := self.losses) is not None and not _torch.is_transformed(loss):
-            here = local(self.last_loss).real
-            losses.add_(here.sum(dtype=torch.float32) if here.dim() else here)
         scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
         self._roots.mark(scaled, scale)
         if scaled.requires_grad:
-            scaled.register_hook(functools.partial(self._reached, scale, threading.get_ident()))
+            about = loss.detach(), scale, threading.get_ident()
+            scaled.register_hook(functools.partial(self._reached, *about))
         return scaled
 
-    def _reached(self, scale: Tensor, caller: int, _: Tensor) -> None:
-        for_this_pass(self._scaled_pass(scale, caller))
+    @dispatcher.never_compiled_at_all
+    def _reached(self, loss: Tensor, scale: Tensor, caller: int, _: Tensor) -> None:
+        for_this_pass(self._scaled_pass(loss, scale, caller))
         with bookkeeping:
             for member in list(self.not_listening):
                 member.listen()
 
     @contextlib.contextmanager
-    def _scaled_pass(self, scale: Tensor, caller: int) -> Iterator[None]:
-        with self._announced(scale, caller), self.passes_of_any.running(caller):
+    @dispatcher.never_compiled_at_all
+    def _scaled_pass(self, loss: Tensor, scale: Tensor, caller: int) -> Iterator[None]:
+        with (
+            self._announced(scale, caller),
+            self.passes_of_any.running(caller),
+            self.losses.counting(loss, self._weights),
+        ):
             yield
 
     def scaled_backward(self) -> contextlib.AbstractContextManager[None]:
@@ -151,9 +156,13 @@ class LossScale(Stored, kind="loss scale"):
         return self._announced(self.current(), threading.get_ident())
 
     @contextlib.contextmanager
+    @dispatcher.never_compiled_at_all
     def _announced(self, scale: Tensor, caller: int) -> Iterator[None]:
+        is_first = not self.passes and not self._round
         with self.passes.running(caller):
             with bookkeeping:
+                if is_first and not any(member.are_accumulating() for member in self._members):
+                    self.losses.forget()
                 for member in self._members:
                     member.begin_backward(scale)
             with self.following_hooks(scale):
@@ -177,6 +186,7 @@ class LossScale(Stored, kind="loss scale"):
 
     def note_move(self) -> None:
         self.passes.clear()  # after a step from a hook, the rest of that pass has the old scale
+        self.losses.note_move()
         self._snapshot = None  # a raw write, or one through .data, leaves the version as it was
 
     def report_step(self, member: Member, overflow: Tensor) -> bool:

@@ -251,6 +251,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
             return self.backward(tensor, **kwargs)
         return self._run_backward(torch.autograd.backward, tensor, grad, **kwargs)
 
+    @_torch.outside_compile
     def _run_backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if self._stepper in release_limits.open_rounds:
             raise RuntimeError(release_limits.SECOND_BACKWARD)
@@ -344,6 +345,8 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
 
     def _call_own(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         refuse_twins(self._gradients.parameters(), f"The optimizer's {method.__name__}")
+        if self._stepper.is_called_from_within():
+            return method(*args, **kwargs)
         if self._stepper.is_step(method):
             return self._take_step(self._stepper.step_by, method, args, kwargs)
         with (

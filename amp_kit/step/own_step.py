@@ -55,17 +55,34 @@ class OwnStepper(Stepper):
 
     def step_by(self, method: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Tensor]:
         step = functools.partial(self._on_stand_ins, method, args, kwargs)
-        result, verdict = self._conclude(functools.partial(self._step, step))
+        work = self._with_its_closure(method, args, kwargs) or functools.partial(self._step, step)
+        result, verdict = self._conclude(work)
         if verdict[SKIP]:
             self._drop_gradients()
         return result, verdict
+
+    def _with_its_closure(
+        self, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Callable[[], tuple[Any, Evidence]] | None:
+        """For a half that was given one, whose gradients must be unscaled and checked."""
+        call = inspect.signature(method).bind(*args, **kwargs)
+        if (closure := call.arguments.get("closure")) is None:
+            return None
+
+        def step(evaluate: Closure) -> Any:
+            call.arguments["closure"] = evaluate
+            return self._on_stand_ins(method, call.args, call.kwargs)
+
+        return functools.partial(self._step_with, step, closure)
 
     def _conclude(self, work: Callable[[], tuple[Any, Evidence]]) -> tuple[Any, Tensor]:
         prepare_state(self._optimizer)
         self._heed_first_half()
         undo, self._before_first_half = self._before_first_half, None
-        self._first_half_overflowed = False
-        result, evidence = work()
+        try:
+            result, evidence = work()
+        finally:
+            self._first_half_overflowed = False
         verdict = self._judge.decide(evidence, final=True)
         if undo is not None and verdict[SKIP]:
             undo.go_back()
@@ -87,21 +104,19 @@ class OwnStepper(Stepper):
             p.grad = None
 
     def is_step(self, method: Callable[..., Any]) -> bool:
-        return method.__name__ in _SECOND_HALVES and not self._is_called_from_within()
+        return method.__name__ in _SECOND_HALVES
 
-    def _is_called_from_within(self) -> bool:
+    def is_called_from_within(self) -> bool:
         """By its own code, or by a hook while scaled gradients are still arriving."""
         exchange = self.exchange
         return (exchange.shown is not None and exchange.is_running) or _torch.backward_id() != -1
 
     def call_own_method(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """It may move the weights, as a schedule-free optimizer's eval() does."""
-        if self._is_called_from_within():
-            return method(*args, **kwargs)
         self._lending.abandon()
         call = functools.partial(self._on_stand_ins, method, args, kwargs)
         if method.__name__ in _FIRST_HALVES:
-            return self._take_first_half(call)
+            return self._take_first_half(call, self._with_its_closure(method, args, kwargs))
         gradients = self._gradients
         with torch.no_grad():
             gradients.unscale()
@@ -117,16 +132,23 @@ class OwnStepper(Stepper):
             )
         return result
 
-    def _take_first_half(self, call: Closure) -> Any:
-        gradients, result, self._before_first_half = self._gradients, None, None
+    def _take_first_half(
+        self, call: Closure, with_closure: Callable[[], tuple[Any, Evidence]] | None
+    ) -> Any:
+        gradients, result = self._gradients, None
+        self._before_first_half, self._first_half_overflowed = None, False
         with torch.no_grad():
-            self._first_half_overflowed = self._overflow_before_closure() is not None
+            overflowed = with_closure is None and self._overflow_before_closure() is not None
             gradients.unscale()
             reading = self._read()
-        if self._first_half_overflowed:
+            undo = None if overflowed else UndoPoint(gradients.slots())
+            if with_closure is not None:
+                result, evidence = with_closure()
+                overflowed = bool(self._judge.decide(evidence, final=False)[SKIP])
+        self._before_first_half, self._first_half_overflowed = undo, overflowed
+        if overflowed:
             self._drop_gradients()
-        else:
-            self._before_first_half = UndoPoint(gradients.slots())
+        elif with_closure is None:
             result = self._lend(reading, None, call, is_step=False)
         if not gradients.present():
             gradients.mark_zeroed()
@@ -217,6 +239,8 @@ class OwnStepper(Stepper):
 
     def _overflow_before_closure(self) -> Evidence | None:
         """The optimizer may use earlier gradients before it calls the closure, as SAM does."""
+        if self._first_half_overflowed:
+            return self._examine()[1]
         gradients = self._gradients
         are_new = gradients.are_new()
         if are_new:

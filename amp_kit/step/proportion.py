@@ -15,6 +15,7 @@ from amp_kit import _torch
 from amp_kit._torch import dispatcher
 
 _LARGEST_DIVISOR = 256  # of microbatches or ranks
+_EPSILON = 1e-5  # no more than this is added to a norm, or put under one, to keep it from zero
 _PRODUCTS = {"mul", "mm", "bmm", "mv", "dot"}
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "var": 2}
 _SUMS = {"add", "sub", "rsub", "lerp"}
@@ -30,20 +31,30 @@ _CURVES = {
 
 
 def is_plain_factor(factor: float, scale: float, slack: float) -> bool:
-    """One such as 0.3 or 1 / 16. A clip's is arbitrary, and usually below 1 / scale."""
+    """One such as 0.75 or 1 / 16. A clip's is arbitrary, and usually below 1 / scale."""
     size = abs(factor)
     if not size * scale > 1 + slack or not math.isfinite(size):
         return False
     divisor = min(max(round(1 / size), 1), _LARGEST_DIVISOR)
-    return any(math.isclose(size, x, rel_tol=slack) for x in (1 / divisor, round(size, 1)))
+    return any(math.isclose(size, x, rel_tol=slack) for x in (1 / divisor, round(size, 2)))
+
+
+def is_round(number: float) -> bool:
+    """Whether it has no more than two digits, apart from zeros."""
+    return 0 < abs(number) < math.inf and math.isclose(number, float(f"{number:.2g}"), rel_tol=1e-5)
 
 
 class Degrees(dispatcher.Mode):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or a compiled function that a hook calls would run eagerly for good."""
+        return True
+
     def __init__(self, scale: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._scale = scale
         self._known: dict[int, tuple[object, float]] = {}  # by memory, so that views share one
-        self._has_read = False  # whether a Python number may have come from a gradient
+        self._read: list[float] = []  # the Python numbers that have come from a gradient
         self.communicates = False
 
     def set(self, tensors: Any, degree: float) -> None:
@@ -68,7 +79,7 @@ class Degrees(dispatcher.Mode):
             named.pop("out", None)
             if (degree := self._degree_after(function, named)) is not None:
                 self.set(targets, degree)
-                self._has_read |= isinstance(result, float) and degree != 0
+                self._read += [result] if isinstance(result, float) and degree != 0 else []
         return result
 
     def _degree_after(self, function: Any, named: dict[str, Any]) -> float | None:
@@ -80,10 +91,12 @@ class Degrees(dispatcher.Mode):
         highest = _highest(list(each.values()))
         if highest is None or name.endswith("_like") or name.startswith("new_"):
             return None
+        if name == "mul" and 0 in _numbers_in(named):
+            return None
         if math.isnan(highest) or not any(known):
             return highest
         if name in _PRODUCTS or name == "div":
-            if self._has_read and not all(map(self._is_plain, _numbers_in(named))):
+            if any(self._is_a_clips(number, name == "div") for number in _numbers_in(named)):
                 return math.nan
             divisor = (each.get("other") or 0) if name == "div" else 0
             return sum(known) - 2 * divisor
@@ -102,8 +115,13 @@ class Degrees(dispatcher.Mode):
             return math.nan
         return 0 if name in _FREE_OF_SCALE else highest * _POWERS.get(name, 1)
 
-    def _is_plain(self, number: float) -> bool:
-        return is_plain_factor(number, float(self._scale), 1e-6)
+    def _is_a_clips(self, number: float, divides: bool) -> bool:
+        """Whether it brings a norm that the hook has read to a limit such as 1 or 0.25."""
+        if not self._read or not number:
+            return False
+        factor = 1 / number if divides else number
+        reaches_limit = any(is_round(factor * norm) for norm in self._read)
+        return reaches_limit and not is_plain_factor(factor, float(self._scale), 1e-6)
 
 
 def _highest(degrees: list[float | None]) -> float | None:
@@ -114,7 +132,7 @@ def _highest(degrees: list[float | None]) -> float | None:
 
 def _has_size(limit: Any) -> bool:
     """Zero and infinity are the same at any scale."""
-    return limit is not None and (isinstance(limit, Tensor) or 0 < abs(limit) < math.inf)
+    return limit is not None and (isinstance(limit, Tensor) or _EPSILON < abs(limit) < math.inf)
 
 
 def _numbers_in(named: dict[str, Any]) -> list[float]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from amp_kit import _torch
 from amp_kit._torch import backward, dispatcher
 from amp_kit.step.passes import bookkeeping
+from amp_kit.step.proportion import is_round
 
 _SCALED = "_amp_kit_scaled"
-_NODES_NEAR_THE_TOP, _MOST_LONG_SEARCHES = 12, 8
+_NODES_NEAR_THE_TOP, _NODES_OF_A_LONG_SEARCH, _MOST_LONG_SEARCHES = 12, 200, 8
 _expecting: "weakref.WeakSet[RootWatch]" = weakref.WeakSet()  # the pass of a loss that they scaled
 _Node = Any
 
@@ -26,6 +28,7 @@ class RootWatch:
         self._weights = weakref.WeakMethod(weights)
         self._searches_left = _MOST_LONG_SEARCHES
         self._scale: Tensor | float = 1.0
+        self.scale_was_read = False
 
     def mark(self, scaled: Tensor, scale: Tensor) -> None:
         setattr(scaled, _SCALED, True)
@@ -42,7 +45,7 @@ class RootWatch:
     def look(self, roots: list[_Node]) -> None:
         nodes = list(_walk(roots, lambda node: () if self._has_scaled(node) else _inputs(node)))
         scaled, leaves = list(filter(self._has_scaled, nodes)), _leaves(nodes)
-        if leaves or len(nodes) > _NODES_NEAR_THE_TOP:
+        if leaves or len(nodes) > _NODES_OF_A_LONG_SEARCH:
             self._searches_left -= 1
         if scaled or not self._searches_left:
             _expecting.discard(self)
@@ -50,7 +53,9 @@ class RootWatch:
             return
         # FSDP's graphs end in gathered copies of the weights.
         trained = {p for p in _leaves(_walk(scaled, _inputs)) if isinstance(p, nn.Parameter)}
-        if _leaves(_walk(roots, self._unscaled_inputs)) & trained.union(weights()):
+        near = set(itertools.islice(nodes, _NODES_NEAR_THE_TOP))
+        unscaled = _walk(roots, lambda node: self._unscaled_inputs(node, node in near))
+        if _leaves(unscaled) & trained.union(weights()):
             self._searches_left = 0
             warnings.warn(
                 "This backward pass adds a term without the loss scale to a loss that has it, so "
@@ -59,14 +64,16 @@ class RootWatch:
                 stacklevel=2,
             )
 
-    def _unscaled_inputs(self, node: _Node) -> list[_Node]:
+    def _unscaled_inputs(self, node: _Node, is_near_the_top: bool) -> list[_Node]:
         if self._has_scaled(node):
             return []
         inputs = _inputs(node)
         if not node.name().startswith(("Mul", "Div")):
             return inputs
         # A product with the scale has it too, and so has a learnt factor of a scaled loss.
-        if backward.constant_factor(node) in (0, float(self._scale)):
+        factor = backward.constant_factor(node, of_any_shape=is_near_the_top)
+        weight = math.nan if factor is None else factor / float(self._scale)
+        if weight in (0, 1) or (self.scale_was_read and is_round(weight)):
             return []
         return list(filter(_is_near_a_scaled_loss, inputs)) or inputs
 

@@ -51,8 +51,12 @@ class Stepper(ABC):
         """One that the optimizer's class adds to torch's."""
         return method(*args, **kwargs)
 
+    def is_called_from_within(self) -> bool:
+        """If so, one of those methods runs as it is."""
+        return False
+
     def is_step(self, method: Callable[..., Any]) -> bool:
-        """Whether one of those methods, called now, ends a step as `step()` does."""
+        """Whether one of those methods ends a step as `step()` does."""
         return False
 
     def step_by(self, method: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Tensor]:

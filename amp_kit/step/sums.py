@@ -97,7 +97,7 @@ class Sum:
 
 def _may_race(p: Tensor) -> bool:
     """One of autograd's threads serves a whole GPU. On the CPU each caller works for itself."""
-    return p.is_cpu and threading.active_count() > 1
+    return p.is_cpu and not _torch.is_in_compiled_autograd() and threading.active_count() > 1
 
 
 def _can_sum(old: Tensor | None, new: Tensor) -> bool:

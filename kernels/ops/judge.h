@@ -74,12 +74,14 @@ struct Judge : SumsParts {
  private:
   static AMP_INLINE float move(const Schedule& s, bool overflow) {
     float scale = *s.scale;
-    if (s.losses) {
-      const bool are_finite = *s.losses - *s.losses == 0;
-      *s.losses = 0;
-      if (overflow && !are_finite) return scale;  // no scale cures a bad loss
-    }
-    *s.clean_steps = overflow ? 0 : *s.clean_steps + 1;
+    const float loss = s.losses ? *s.losses : 0;
+    const bool is_finite = loss - loss == 0;
+    if (s.losses) *s.losses = 0;
+    // No scale cures a bad loss. But a sum can overflow in each step and leave sound gradients, so
+    // above a scale of 1, inf is taken for bad only after a step whose loss was finite.
+    const bool is_bad = loss != loss || (!is_finite && (*s.clean_steps > 0 || scale <= 1));
+    if (overflow && is_bad) return scale;
+    *s.clean_steps = overflow || !is_finite ? 0 : *s.clean_steps + 1;
     *s.overflows += overflow;
     if (*s.clean_steps >= s.interval) {
       *s.clean_steps = *s.overflows = 0;

@@ -1,5 +1,6 @@
 """What one rank's loss does to the scale of all, and edits of scaled gradients among ranks."""
 
+import copy
 import warnings
 
 import pytest
@@ -17,8 +18,8 @@ import amp_kit
 SMALL = 2**-20  # lost at any scale below 1 / 16
 
 
-def build(way, **options):
-    model = nn.Linear(1, 2, bias=False)
+def build(way, inputs=1, **options):
+    model = nn.Linear(inputs, 2, bias=False)
     nn.init.zeros_(model.weight)
     if way == "fsdp":
         fully_shard(model, mesh=mesh(2))
@@ -32,7 +33,7 @@ def build(way, **options):
 
 
 def backward(model, opt, weight, way, slopes):
-    opt.backward((model(torch.ones(1)) * torch.tensor(slopes)).sum())
+    opt.backward((model(1 + torch.arange(float(weight.shape[1]))) * torch.tensor(slopes)).sum())
     if way in ("groups", "by hand"):
         dist.all_reduce(weight.grad.data)
         weight.grad.data /= 2
@@ -56,19 +57,54 @@ def test_ranks_that_average_unannounced_still_keep_one_scale():
     assert ranks.run(2, _bad_batches_on_one_rank, "by hand", 4) == [(8192, [-SMALL])] * 2
 
 
-def _collectives_of_steps():
+def _collectives_beside_ddps_own():
     model, opt, weight = build("ddp")
     counts = []
     for module in (model, model.module):  # one rank may go on by itself, without the wrapper
-        backward(module, opt, weight, "ddp", [SMALL, SMALL])
-        with collectives() as calls:
+        with collectives() as in_backward:
+            backward(module, opt, weight, "ddp", [SMALL, SMALL])
+        with collectives() as in_step:
             opt.step(), opt.zero_grad()
-        counts.append([call.largest for call in calls])
+        counts.append([[call.largest for call in calls] for calls in (in_backward, in_step)])
     return counts
 
 
-def test_under_ddp_the_loss_takes_one_number_in_each_step():
-    assert ranks.run(2, _collectives_of_steps) == [[[1], []]] * 2
+def test_under_ddp_the_loss_takes_one_number_in_backward_and_the_step_none():
+    assert ranks.run(2, _collectives_beside_ddps_own) == [[[[2, 1], []], [[], []]]] * 2
+
+
+def _bad_loss_after(change):
+    model, opt, weight = build("ddp", loss_scale=None if change != "new optimizer" else 4)
+    if change == "copy":
+        model, opt, weight = copy.deepcopy((model, opt, weight))
+    elif change == "new optimizer":
+        opt = amp_kit.AMPOptimizer(torch.optim.SGD([weight], lr=1))
+    for step in range(4):
+        is_bad = step < 3 and dist.get_rank() == 0
+        with model.no_sync():
+            backward(model, opt, weight, "ddp", [0, torch.nan if is_bad else 0])
+        backward(model, opt, weight, "ddp", [SMALL, SMALL])
+        if not (is_bad and change == "no step on that rank"):
+            opt.step()
+        opt.zero_grad()
+    return opt.loss_scale, opt.master(weight).unique().tolist()
+
+
+@pytest.mark.parametrize("change", ["copy", "new optimizer", "no step on that rank"])
+def test_a_bad_microbatch_holds_the_scale_also_with(change):
+    assert ranks.run(2, _bad_loss_after, change) == [(65536, [-SMALL])] * 2
+
+
+def _bad_loss_in_a_pipeline():
+    job = Job(Layout(stages=2, replicas=2, schedule="1F1B"), MODES["naive-fp16"])
+    inner = torch.optim.SGD(job.params)
+    job.opt, sound = amp_kit.AMPOptimizer(inner, groups=job.groups), job.criterion
+    job.criterion = lambda *args: sound(*args) * (torch.nan if dist.get_rank() == 3 else 1e-3)
+    return [job.step(step)[:2] for step in range(3)]
+
+
+def test_a_bad_loss_on_one_replicas_last_stage_holds_the_scale_of_all():
+    assert ranks.run(4, _bad_loss_in_a_pipeline) == [[(True, 65536)] * 3] * 4
 
 
 def _uneven_inputs():
@@ -102,7 +138,7 @@ def warnings_of(work):
 def _edited(way):
     found = {}
     for name, edit in EDITS.items():
-        model, opt, weight = build(way, loss_scale=128)
+        model, opt, weight = build(way, 2, loss_scale=128)
         backward(model, opt, weight, way, [0.5 + dist.get_rank(), 4 - 7.3 * dist.get_rank()])
         with torch.no_grad():
             edit(weight)

@@ -224,3 +224,10 @@ def test_the_gradient_of_windows_that_overlap_is_summed_in_fp32(name, has_key, m
     function(x).sum().backward()
     converted(Custom(lambda m, x: function(x)), dtype="bf16")[0](given).sum().backward()
     assert_near(given.grad, x.grad, torch.bfloat16, roundings=1, where=name)
+
+
+def test_windows_that_overlap_stay_a_view():
+    def body(m, x):
+        return (h := x * 1).unfold(0, 512, 1).data_ptr() == h.data_ptr()
+
+    assert converted(Custom(body), dtype="bf16")[0](torch.ones(1024, requires_grad=True))

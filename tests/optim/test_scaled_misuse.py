@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from optim_rig import INF, Weights, loss_with
+from optim_rig import INF, Rig, Weights, loss_with
 from pytest import approx
 from torch import nn
 
@@ -37,7 +37,7 @@ WRONG = {
     "normalize": lambda g, p: g / g.norm(),
     "sign": lambda g, p: g.sign(),
     "penalty": lambda g, p: g + 0.5 * p.data,
-    "noise": lambda g, p: g + torch.randn_like(g),
+    "noise": lambda g, p: g + 8 * torch.randn_like(g),
     "tanh": lambda g, p: g.tanh(),
 }
 RIGHT = {
@@ -52,6 +52,8 @@ RIGHT = {
 }
 RIGHT_IN_A_HOOK = RIGHT | {
     "any factor": lambda g, p: g * 0.137,
+    "log and any factor": lambda g, p: (g.norm().item(), g * -0.4621)[-1],
+    "own norm": lambda g, p: g.abs() * (g.norm() / (g.abs().norm() + 1e-12)),
     "centre": lambda g, p: g - g.mean(),
     "own range": lambda g, p: (g / g.abs().max() * 8).round() * g.abs().max() / 8,
 }
@@ -101,11 +103,7 @@ HOOKS = ["weight", "accumulated", "activation", "module"]
 
 @pytest.mark.parametrize("place", [*HOOKS, "data", "in place"])
 def test_a_change_at_the_wrong_size_is_named_once_in_the_first_step(rig, place):
-    if rig.dtype == torch.bfloat16 and place not in HOOKS:  # noise of 1 is lost in 512
-        cases = {name: WRONG[name] for name in WRONG.keys() - {"noise"}}
-    else:
-        cases = WRONG
-    for name, change in cases.items():
+    for name, change in WRONG.items():
         run = build(rig)
         found = warnings_of(lambda: step_with(run, place, change))  # noqa: B023
         assert len(found) == 1 and "optimizer.unscale_()" in found[0], name
@@ -129,12 +127,68 @@ def test_a_mask_is_not_named_after_the_first_steps_either(rig):
     assert run.values() == [-2, 2]
 
 
-def test_a_clip_that_begins_late_is_named(rig):
+@pytest.mark.parametrize("divisor", [None, 4])
+def test_a_clip_that_begins_late_is_named(rig, divisor):
     run = build(rig)
+
+    def step(limit=None):
+        run.backward([1, 1])
+        if divisor:
+            run.model[0].grad /= divisor
+        if limit:
+            nn.utils.clip_grad_norm_(run.model, limit)
+        run.opt.step(), run.opt.zero_grad()
+
     for _ in range(20):
-        run.step([1, 1])
+        step()
     with pytest.warns(UserWarning, match="unscale_"):
-        step_with(run, "in place", WRONG["clamp"])
+        step(limit=1)
+
+
+@pytest.mark.parametrize("sound_steps", [0, 5])
+def test_a_clip_whose_norm_overflows_and_zeroes_all_is_named(device, sound_steps):
+    run = Rig(device, torch.float16).build(Weights([0, 0]), loss_scale=65536)
+    for _ in range(sound_steps):
+        run.step([0.5, 0.5])
+    run.backward([0.9, -0.9])
+    assert nn.utils.clip_grad_norm_(run.model, 1) == INF
+    with pytest.warns(UserWarning, match="unscale_"):
+        run.opt.step()
+
+
+def test_a_clip_that_looks_like_an_average_is_named_in_its_second_step(either_rig):
+    run = build(either_rig)
+
+    def step(size):
+        run.backward([3 * size, 4 * size])
+        run.model[0].grad.data.mul_(1 / run.model[0].grad.norm().item())
+        run.opt.step(), run.opt.zero_grad()
+
+    step(1 / 16)  # as if it divided by 40
+    with pytest.warns(UserWarning, match="unscale_"):
+        step(1 / 32)
+
+
+def test_a_penalty_that_rounding_swallows_is_named(rig):
+    run = build(rig)
+    run.backward([3, 4])
+    run.model[0].grad.data.add_(run.model[0].data, alpha=1e-6)
+    assert run.model[0].grad.tolist() == [384, 512]
+    with pytest.warns(UserWarning, match="unscale_"):
+        run.opt.step()
+
+
+def test_a_hook_may_call_compiled_code(device):
+    run, calls = build(Rig(device, torch.float16)), []
+
+    def backend(graph, _):
+        return lambda *args: (calls.append(1), graph(*args))[1]
+
+    halve = torch.compile(lambda g: g / 2, backend=backend, fullgraph=True)
+    run.model[0].register_hook(halve)
+    for _ in range(10):
+        run.step([2, 4])
+    assert (run.values(), len(calls)) == ([-9, -18], 10)
 
 
 @pytest.mark.parametrize("place", HOOKS)
@@ -224,12 +278,21 @@ def test_a_term_with_another_optimizers_scale_is_named(rig):
     [
         (lambda opt, a, b: opt.scale_loss(a) + opt.scale_loss(b), [0, 0]),
         (lambda opt, a, b: opt.scale_loss(a) + b * opt.loss_scale, [0, 0]),
-        (lambda opt, a, b: opt.scale_loss(a) + 0 * b, [0, 2]),
+        (lambda opt, a, b: opt.scale_loss(a) + 0.5 * opt.loss_scale * b, [0, 1]),
+        (lambda opt, a, b: opt.scale_loss(a) + (b.expand(3) * 0).sum(), [0, 2]),
         (lambda opt, a, b: opt.scale_loss(a) + b.detach(), [0, 2]),
         (lambda opt, a, b: opt.scale_loss(a) * b, [-3, 0]),
         (lambda opt, a, b: opt.scale_loss(a) + torch.ones((), requires_grad=True), [0, 2]),
     ],
-    ids=["both", "by hand", "times zero", "detached", "learnt factor", "another's weight"],
+    ids=[
+        "both",
+        "by hand",
+        "weighted by hand",
+        "times zero",
+        "detached",
+        "learnt factor",
+        "another's weight",
+    ],
 )
 def test_sums_that_are_right_are_not_named(rig, total, expected):
     run = build(rig)

@@ -191,6 +191,8 @@ def naive_fp16(device, sgd=torch.optim.SGD, **options):
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_bad_losses_leave_naive_modes_scale_alone(device, backend, sgd, bad, microbatches):
     run = naive_fp16(device, sgd)
+    if bad == INF:
+        run.step([0])
     for _ in range(45):
         run.opt.backward((run.model[0].float() + 1).sum() * bad)
         if microbatches == 2:
@@ -199,8 +201,34 @@ def test_bad_losses_leave_naive_modes_scale_alone(device, backend, sgd, bad, mic
     run.step([2**-20])
     assert (run.values(), run.opt.loss_scale) == ([-(2**-20)], 65536)
     clean = naive_fp16(device, sgd)
-    clean.step([2**-20])
+    for grad in [0] * (bad == INF) + [2**-20]:
+        clean.step([grad])
     assert run.opt.state_dict()["param_groups"] == clean.opt.state_dict()["param_groups"]
+
+
+def test_infinite_losses_from_the_start_take_the_scale_no_lower_than_1(device, backend):
+    run = naive_fp16(device)
+    for _ in range(45):
+        run.opt.backward((run.model[0].float() + 1).sum() * INF)
+        run.opt.step(), run.opt.zero_grad()
+    assert run.opt.loss_scale == 1
+
+
+def test_a_loss_that_is_always_infinite_with_sound_gradients_still_trains(device, backend):
+    run = naive_fp16(device)
+    for grad in [1] * 5 + [2] * 5:  # each overflows at the scale that it finds
+        run.opt.backward(loss_with(run.model, [grad]) + INF)
+        run.opt.step(), run.opt.zero_grad()
+    assert (run.values(), run.opt.loss_scale) == ([-3 - 8], 16384)
+
+
+@pytest.mark.parametrize("owner", ["opt", "model"])
+def test_a_bad_batch_that_is_dropped_does_not_hold_the_scale(device, owner):
+    run = naive_fp16(device)
+    for _ in range(2):
+        run.backward([NAN]), getattr(run, owner).zero_grad()
+        run.step([2])
+    assert run.opt.loss_scale == 32768
 
 
 def test_an_overflow_after_a_bad_loss_still_lowers_the_scale(device, backend):

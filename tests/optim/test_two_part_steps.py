@@ -18,7 +18,9 @@ class SharpnessAware(torch.optim.Optimizer):
         self.param_groups = self.base.param_groups
 
     @torch.no_grad()
-    def first_step(self, zero_grad=False):
+    def first_step(self, zero_grad=False, closure=None):
+        if closure is not None:
+            closure()
         params = self.param_groups[0]["params"]
         norm = nn.utils.get_total_norm([p.grad for p in params])
         for p in params:
@@ -28,7 +30,9 @@ class SharpnessAware(torch.optim.Optimizer):
             self.zero_grad()
 
     @torch.no_grad()
-    def second_step(self, zero_grad=False):
+    def second_step(self, zero_grad=False, closure=None):
+        if closure is not None:
+            closure()
         for p in self.param_groups[0]["params"]:
             p.data = self.state[p].pop("start")
         self.base.step()
@@ -48,6 +52,9 @@ class SharpnessAware(torch.optim.Optimizer):
 
 
 def take(run, first, second, way="halves"):
+    if way == "closures":
+        run.opt.first_step(True, torch.enable_grad()(lambda: run.backward(first)))
+        return run.opt.second_step(True, closure=torch.enable_grad()(lambda: run.backward(second)))
     run.backward(first)
     if way == "closure":
         run.opt.step(lambda: run.backward(second)), run.opt.zero_grad()
@@ -57,7 +64,7 @@ def take(run, first, second, way="halves"):
     return run.opt.second_step(zero_grad=True)
 
 
-@pytest.mark.parametrize("way", ["halves", "closure"])
+@pytest.mark.parametrize("way", ["halves", "closure", "closures"])
 @pytest.mark.parametrize("bad", ["first", "second", "both"])
 def test_an_overflow_skips_both_halves_and_moves_the_scale_once(rig, way, bad):
     scaler = amp_kit.DynamicGradScaler(64, hysteresis=1, growth_interval=2)
@@ -85,16 +92,23 @@ def test_the_second_half_is_a_whole_step(rig):
     assert run.values() == approx([-0.6, -0.8])
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_it_trains_from_the_default_fp16_scale(seed):
+@pytest.mark.parametrize(("seed", "way"), [(0, "halves"), (1, "halves"), (2, "closure")])
+def test_it_trains_from_the_default_fp16_scale(seed, way):
     torch.manual_seed(seed)
     model, x = nn.Linear(4, 1), torch.randn(32, 4)
     inner = SharpnessAware(model.parameters(), 0.05)
     model, opt, crit = amp_kit.convert(model, inner, nn.MSELoss(), dtype="fp16")
+
+    def backward():
+        opt.backward(loss := crit(model(x), x.sum(1, keepdim=True)))
+        return loss
+
     for _ in range(40):
-        for half in (inner.first_step, inner.second_step):
-            opt.backward(loss := crit(model(x), x.sum(1, keepdim=True)))
-            half(zero_grad=True)
+        loss = backward()
+        if way == "closure":
+            opt.step(backward), opt.zero_grad()
+        else:
+            inner.first_step(zero_grad=True), backward(), inner.second_step(zero_grad=True)
     assert loss < 0.2 and opt.loss_scale < 65536
 
 

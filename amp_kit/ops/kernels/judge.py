@@ -30,11 +30,16 @@ class Schedule(NamedTuple):
 
     def move(self, overflow: Tensor) -> None:
         """Without branches and in place, so that a CUDA graph can replay it."""
-        clean = ~overflow
-        if self.losses is not None:  # no scale cures a bad loss, so that step is neither
-            overflow = overflow & self.losses.isfinite()
+        clean, restart = ~overflow, overflow
+        if self.losses is not None:
+            # No scale cures a bad loss. But a sum can overflow in each step and leave sound
+            # gradients, so above a scale of 1, inf is bad only after a step whose loss was finite.
+            is_unusual = (self.clean_steps > 0) | (self.scale <= 1)
+            is_bad = self.losses.isnan() | (self.losses.isinf() & is_unusual)
+            overflow = overflow & ~is_bad
+            restart = overflow | (clean & ~self.losses.isfinite())
             self.losses.zero_()
-        self.clean_steps.add_(clean).masked_fill_(overflow, 0)
+        self.clean_steps.add_(clean).masked_fill_(restart, 0)
         grow = clean & (self.clean_steps >= self.interval)
         self.clean_steps.masked_fill_(grow, 0)
         self.overflows.add_(overflow).masked_fill_(grow, 0)
