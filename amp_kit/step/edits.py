@@ -120,9 +120,8 @@ class EditWatch:
         news = _on_host([_readable(each.param).take(each.places) for each in samples])
         if ends_step and all(np.isfinite(old).all() for old in olds):
             self._steps_left -= 1
-            # As by torch's clip, when the norm of fp16 gradients overflows.
-            if any(map(np.any, olds)) and not any(map(np.any, news)) and not _may_cancel(samples):
-                return True
+            if any(map(np.any, olds)) and not any(map(np.any, news)):
+                return any(_has_negative_zeros(each.param) for each in samples)
         may_be_averaged = self._may_be_averaged(scale, olds, news)
         if self._additions.were_heard and not may_be_averaged:
             return True
@@ -218,10 +217,5 @@ def _factor_between(old: _Values, new: _Values, info: torch.finfo) -> float | No
 
 
 def _has_negative_zeros(p: Tensor) -> bool:
-    """Those come from a multiplication by zero, and not from `zero_()`."""
+    """torch's clip multiplies by zero if an fp16 norm overflows. `zero_()` leaves no signs."""
     return _shape_of(p) is not None and bool(_readable(p).signbit().any())
-
-
-def _may_cancel(samples: list[_Sample]) -> bool:
-    """In an average over ranks."""
-    return is_distributed() and not any(_has_negative_zeros(each.param) for each in samples)

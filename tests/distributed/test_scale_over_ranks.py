@@ -33,7 +33,7 @@ def build(way, inputs=1, **options):
 
 
 def backward(model, opt, weight, way, slopes):
-    opt.backward((model(1 + torch.arange(float(weight.shape[1]))) * torch.tensor(slopes)).sum())
+    opt.backward((model(torch.tensor([1.0, -2])[: weight.shape[1]]) * torch.tensor(slopes)).sum())
     if way in ("groups", "by hand"):
         dist.all_reduce(weight.grad.data)
         weight.grad.data /= 2
