@@ -114,19 +114,21 @@ class LossScale(Stored, kind="loss scale"):
         self.current()
         return self._is_one
 
-    @_torch.outside_compile
     def scale_loss(self, loss: Tensor) -> Tensor:
         if not isinstance(loss, Tensor):
             raise TypeError(f"The loss must be a tensor, not {type(loss).__name__}.")
-        if is_scaled(loss) or (not self.is_one() and comes_from_a_scaled_loss(loss)):
+        is_one = self.is_one()
+        if is_scaled(loss) or (not is_one and comes_from_a_scaled_loss(loss)):
             raise ValueError(
                 "This loss is already scaled. Call either optimizer.backward(loss) or "
                 "optimizer.scale_loss(loss).backward()."
             )
         self.last_loss = loss.detach()
         scale = self.current(loss.device)
-        if self.is_one():
-            return loss
+        return loss if is_one else self._scaled(loss, scale)
+
+    @_torch.outside_compile
+    def _scaled(self, loss: Tensor, scale: Tensor) -> Tensor:
         scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
         self._roots.mark(scaled, scale)
         if scaled.requires_grad:
@@ -136,20 +138,11 @@ class LossScale(Stored, kind="loss scale"):
 
     @dispatcher.never_compiled_at_all
     def _reached(self, loss: Tensor, scale: Tensor, caller: int, _: Tensor) -> None:
-        for_this_pass(self._scaled_pass(loss, scale, caller))
-        with bookkeeping:
-            for member in list(self.not_listening):
-                member.listen()
-
-    @contextlib.contextmanager
-    @dispatcher.never_compiled_at_all
-    def _scaled_pass(self, loss: Tensor, scale: Tensor, caller: int) -> Iterator[None]:
-        with (
-            self._announced(scale, caller),
-            self.passes_of_any.running(caller),
-            self.losses.counting(loss, self._weights),
-        ):
-            yield
+        for_this_pass(self._announced(scale, caller, loss))
+        if self.not_listening:
+            with bookkeeping:
+                for member in list(self.not_listening):
+                    member.listen()
 
     def scaled_backward(self) -> contextlib.AbstractContextManager[None]:
         """For a backward pass from gradients that carry the scale already."""
@@ -157,19 +150,31 @@ class LossScale(Stored, kind="loss scale"):
 
     @contextlib.contextmanager
     @dispatcher.never_compiled_at_all
-    def _announced(self, scale: Tensor, caller: int) -> Iterator[None]:
-        is_first = not self.passes and not self._round
-        with self.passes.running(caller):
+    def _announced(self, scale: Tensor, caller: int, loss: Tensor | None = None) -> Iterator[None]:
+        key = object()
+        try:
             with bookkeeping:
-                if is_first and not any(member.are_accumulating() for member in self._members):
+                members = list(self._members)
+                if self.losses.are_waiting and not self._is_amid_a_step(members):
                     self.losses.forget()
-                for member in self._members:
+                self.passes.begin(key, caller)
+                for member in members:
                     member.begin_backward(scale)
+                if loss is not None:
+                    self.passes_of_any.begin(key, caller)
+                    self.losses.begin_pass(loss, self._weights)
             with self.following_hooks(scale):
                 yield
+        finally:
+            self.passes.end(key)
+            self.passes_of_any.end(key)
+        self.losses.end_pass()
         with bookkeeping:
-            for member in () if self.passes else self._members:
+            for member in () if self.passes else members:
                 member.end_backward()
+
+    def _is_amid_a_step(self, members: list[Member]) -> bool:
+        return bool(self.passes or self._round) or any(m.are_accumulating() for m in members)
 
     def following_hooks(self, scale: Tensor) -> contextlib.AbstractContextManager[None]:
         return self.hooks.following(self._weights, scale)

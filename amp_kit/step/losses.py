@@ -4,10 +4,9 @@ Ranks that average gradients must move their scales alike, and the gradients can
 bad loss: an overflow leaves the same marks. So a loss counts only if every rank hears of it.
 """
 
-import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,29 +30,34 @@ class Losses:
         self._own: Tensor | None = None  # of which no other rank has heard
         self._shared: tuple[Tensor, int] | None = None  # and among how many ranks
         self._ddps: list[weakref.ref[Any]] = []
+        self._counts: dict[Any, int | None] = {}  # of their groups' collectives, as a pass began
 
     @property
     def total(self) -> Tensor | None:
         """What the scale's next move looks at. None if it heeds no loss."""
         return self._scaler._losses
 
-    @contextlib.contextmanager
-    def counting(self, loss: Tensor, weights: Callable[[], list[Tensor]]) -> Iterator[None]:
-        """Around the loss's backward pass."""
+    @property
+    def are_waiting(self) -> bool:
+        return not self._is_zero or self._own is not None or self._shared is not None
+
+    def begin_pass(self, loss: Tensor, weights: Callable[[], list[Tensor]]) -> None:
         if self.total is None:
-            yield
             return
         here = local(loss).real
         here = here.sum(dtype=torch.float32) if here.dim() else here
         if not is_distributed() or dist.get_world_size() == 1:
             self._add(here)
-            yield
             return
         self._own = here.to(torch.float32, copy=True) if self._own is None else self._own + here
-        before = {group: collectives_so_far([group]) for group in self._ddp_groups(weights)}
-        yield
-        # All ranks have just averaged gradients, whereas a step is each one's own affair.
-        used = [group for group, count in before.items() if collectives_so_far([group]) != count]
+        self._counts = {group: collectives_so_far([group]) for group in self._ddp_groups(weights)}
+
+    def end_pass(self) -> None:
+        """If DDP has just averaged, all its ranks are here. A step is each one's own affair."""
+        if not self._counts:
+            return
+        counts, self._counts = self._counts, {}
+        used = [group for group, count in counts.items() if collectives_so_far([group]) != count]
         if used and self._own is not None:
             group = max(used, key=lambda each: (size_of(each), each.group_name))
             own, self._own = self._own, None
@@ -88,7 +92,7 @@ class Losses:
         """Their gradients were dropped without a step."""
         if not self._is_zero and self.total is not None:
             self.total.zero_()
-        self._is_zero, self._own, self._shared = True, None, None
+        self._is_zero, self._own, self._shared, self._counts = True, None, None, {}
 
 
 @functools.cache

@@ -239,11 +239,13 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         """The loss times the scale, for a backward pass that you start yourself."""
         return self._scale.scale_loss(loss)
 
+    @_torch.outside_compile
     @on_own_weights
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         """`loss.backward(**kwargs)`, with the loss scale."""
         self._run_backward(self.scale_loss(loss).backward, **kwargs)
 
+    @_torch.outside_compile
     @on_own_weights
     def backward_by_grad(self, tensor: Tensor, grad: Tensor | None, **kwargs: Any) -> None:
         """A pipeline stage's backward pass. `grad` comes from the next stage, already scaled."""
@@ -251,7 +253,6 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
             return self.backward(tensor, **kwargs)
         return self._run_backward(torch.autograd.backward, tensor, grad, **kwargs)
 
-    @_torch.outside_compile
     def _run_backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         if self._stepper in release_limits.open_rounds:
             raise RuntimeError(release_limits.SECOND_BACKWARD)

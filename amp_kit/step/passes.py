@@ -25,35 +25,28 @@ class Passes:
     """Some of the backward passes that are running."""
 
     def __init__(self) -> None:
+        self._threads: dict[object, int] = {}  # where each was announced
+        self._callers: dict[object, int] = {}  # where its loss was made
         self._ids: dict[object, int] = {}
-        self._threads: dict[object, tuple[int, int]] = {}
-        self._all_threads: set[int] = set()
 
     def __bool__(self) -> bool:
         return bool(self._ids)
 
-    @contextlib.contextmanager
-    def running(self, caller: int) -> Iterator[None]:
-        """Around a pass, or inside it. `caller` is the thread that made its loss."""
-        key = object()
-        try:
-            with bookkeeping:
-                self._threads[key] = caller, threading.get_ident()
-                self._ids[key] = _torch.backward_id()
-                self._all_threads = self._all_threads.union(self._threads[key])
-            yield
-        finally:
-            with bookkeeping:
-                self._ids.pop(key, None), self._threads.pop(key, None)
-                self._all_threads = set[int]().union(*self._threads.values())
+    def begin(self, key: object, caller: int) -> None:
+        """Before a pass, or inside it."""
+        self._threads[key], self._callers[key] = threading.get_ident(), caller
+        self._ids[key] = _torch.backward_id()
+
+    def end(self, key: object) -> None:
+        self._ids.pop(key, None), self._threads.pop(key, None), self._callers.pop(key, None)
 
     def clear(self) -> None:
-        with bookkeeping:
-            self._ids, self._threads, self._all_threads = {}, {}, set()
+        self._ids, self._threads, self._callers = {}, {}, {}
 
     def include_this_one(self) -> bool:
         """From a hook. A reentrant checkpoint's pass has an id of its own, but no thread."""
-        if threading.get_ident() in self._all_threads:
+        here = threading.get_ident()
+        if here in self._threads.values() or here in self._callers.values():
             return True
         # Autograd's own threads work for the passes of all callers.
         return bool(self._ids) and (self.include_this_id() or _torch.is_autograds_thread())

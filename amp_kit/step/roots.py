@@ -43,6 +43,9 @@ class RootWatch:
         return _notes(node).get(_SCALED) is self
 
     def look(self, roots: list[_Node]) -> None:
+        if len(roots) == 1 and self._has_scaled(roots[0]):
+            _expecting.discard(self)
+            return
         nodes = list(_walk(roots, lambda node: () if self._has_scaled(node) else _inputs(node)))
         scaled, leaves = list(filter(self._has_scaled, nodes)), _leaves(nodes)
         if leaves or len(nodes) > _NODES_OF_A_LONG_SEARCH:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
 from amp_kit import _torch
@@ -29,6 +30,7 @@ class Sum:
         self._agreed = False  # whether the total is the same on all replicas
         self._hook: RemovableHandle | None = None
         self._add_weakly = _weakly(self._add)
+        self._takes_turns = False  # from the first sign of other threads on
         self._turn = turn = Turn()
         self._end_turn = lambda *_: turn.give_back()
 
@@ -68,20 +70,30 @@ class Sum:
         self._total, self._agreed = None, False
 
     def _on_arriving(self, _: Tensor) -> None:
-        if self._param.grad is None and not _may_race(self._param):
+        self._takes_turns = self._takes_turns or _may_race(self._param)
+        if self._param.grad is None and not self._takes_turns:
             self.forget()  # a first gradient is its own sum
             return
         # A tensor's hook also runs in autograd.grad, and before the user's. A node's does not.
         node: Any = _torch.running_node() or get_gradient_edge(self._param).node
+        if not self._takes_turns:
+            self._hook_node(node)
+            return
         with bookkeeping:
-            if id(self) not in (notes := node.metadata):
+            if not (notes := self._hook_node(node))[id(self)]:
                 notes[id(self)] = True
-                node.register_prehook(self._add_weakly)
-                if self._param.is_cpu:
-                    node.register_hook(self._end_turn)
+                node.register_hook(self._end_turn)
+
+    def _hook_node(self, node: Any) -> dict[int, bool]:
+        """Returns its notes, which say whether it ends turns too."""
+        notes: dict[int, bool] = node.metadata
+        if id(self) not in notes:
+            notes[id(self)] = False
+            node.register_prehook(self._add_weakly)
+        return notes
 
     def _add(self, arriving: tuple[Tensor | None]) -> Any:
-        if _may_race(self._param):  # autograd's own lock covers only its addition, which follows
+        if self._takes_turns:  # autograd's own lock covers only its addition, which follows
             self._turn.take()
         if (new := arriving[0]) is None:
             return None
@@ -97,7 +109,7 @@ class Sum:
 
 def _may_race(p: Tensor) -> bool:
     """One of autograd's threads serves a whole GPU. On the CPU each caller works for itself."""
-    return p.is_cpu and not _torch.is_in_compiled_autograd() and threading.active_count() > 1
+    return not is_compiling() and p.is_cpu and threading.active_count() > 1
 
 
 def _can_sum(old: Tensor | None, new: Tensor) -> bool:
