@@ -21,6 +21,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 NormWithStatistics = _NormBase
 
 is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+# Tells the backward pass that this thread is in from all others. -1 outside of one.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
@@ -254,11 +256,6 @@ def saved_tensor_hooks() -> Any:
 def running_node() -> Any:
     """From inside a hook: the node of the backward pass that it belongs to."""
     return torch._C._current_autograd_node()
-
-
-def backward_id() -> int:
-    """Tells the backward pass that this thread is in from all others. -1 outside of one."""
-    return int(torch._C._current_graph_task_id())
 
 
 def is_autograds_thread() -> bool:

@@ -26,7 +26,8 @@ from amp_kit.step.additions import Additions
 from amp_kit.step.loss_scale import LossScale
 from amp_kit.step.proportion import is_plain_factor
 
-_STEPS_COMPARED, _MOST_PASSES = 2, 1000  # steps that overflow do not count
+_STEPS_COMPARED = 2  # those that overflow do not count
+_MOST_PASSES, _MOST_DROPPED = 1000, 3  # for a program that seldom steps, or never
 _SAMPLE_LENGTH = 256
 _MOST_CANCELLED = 16  # how much smaller a sum over ranks can be than one of its terms
 _Values = NDArray[np.float32]
@@ -44,7 +45,8 @@ class EditWatch:
 
     def __init__(self, *, trusts_versions: bool, may_read: bool) -> None:
         self._trusts_versions = trusts_versions
-        self._steps_left, self._passes_left = _STEPS_COMPARED * may_read, _MOST_PASSES
+        self._steps_left = _STEPS_COMPARED * may_read
+        self._passes_left, self._drops_left = _MOST_PASSES, _MOST_DROPPED
         # For each weight whose gradient is masked or multiplied: by what, and in how many writes.
         self._factors: dict[int, float | None] = {}
         self._harmless_writes: dict[int, int] = {}
@@ -59,6 +61,9 @@ class EditWatch:
         self._collectives: int | None = None
         self._additions.stop()
 
+    def note_zeroed(self) -> None:
+        self._drops_left -= bool(self._samples)
+
     def remember(self, params: list[Tensor]) -> None:
         """After a scaled backward pass."""
         if self._warned:
@@ -66,7 +71,8 @@ class EditWatch:
         self._params = params
         if self._trusts_versions:
             self._versions = _identities(_gradients_of(params))
-        if self._steps_left and self._passes_left and not _torch.is_capturing_graph():
+        is_early = self._steps_left > 0 and self._passes_left > 0 and self._drops_left > 0
+        if is_early and not _torch.is_capturing_graph():
             self._passes_left -= 1
             self._samples = list(filter(None, map(_sample, params)))
             self._additions.listen([each.param.grad for each in self._samples])
@@ -122,6 +128,8 @@ class EditWatch:
             self._steps_left -= 1
             if any(map(np.any, olds)) and not any(map(np.any, news)):
                 return any(_has_negative_zeros(each.param) for each in samples)
+        if not ends_step and not any(map(np.any, news)):  # by the model's zero_grad
+            self.note_zeroed()
         may_be_averaged = self._may_be_averaged(scale, olds, news)
         if self._additions.were_heard and not may_be_averaged:
             return True

@@ -226,6 +226,7 @@ class Gradients:
 
     def mark_zeroed(self) -> None:
         self.guard.forget_strays()
+        self._edits.note_zeroed()
         for slot in self._slots if self._keeps_sums else ():
             slot.sum.forget()
         self._narrow()

@@ -1,6 +1,7 @@
 """Follows backward passes, on any thread, and also when one ends in an exception."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +20,15 @@ def for_this_pass(context: contextlib.AbstractContextManager[Any]) -> None:
     stack = contextlib.ExitStack()
     stack.enter_context(context)
     _torch.after_backward(stack.close)
+
+
+@functools.lru_cache(maxsize=1)
+def has_company(pass_id: int) -> bool:
+    """Whether another thread may run a pass beside this one. Progress bars' threads are daemons."""
+    main = threading.main_thread()
+    if threading.current_thread() is not main:
+        return True
+    return any(not thread.daemon and thread is not main for thread in threading.enumerate())
 
 
 class Passes:

@@ -4,7 +4,6 @@ DDP and torch.compile refuse a gradient whose dtype is not its weight's. So `p.g
 rounded, and as with a master, whatever is written to it is the truth.
 """
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +19,7 @@ from amp_kit.formats import HALF_DTYPES
 from amp_kit.parallel.groups import is_distributed
 from amp_kit.parallel.shards import local
 from amp_kit.step.arrivals import add_hook
-from amp_kit.step.passes import Turn, bookkeeping
+from amp_kit.step.passes import Turn, bookkeeping, has_company
 
 
 class Sum:
@@ -70,7 +69,8 @@ class Sum:
         self._total, self._agreed = None, False
 
     def _on_arriving(self, _: Tensor) -> None:
-        self._takes_turns = self._takes_turns or _may_race(self._param)
+        if not self._takes_turns and not is_compiling() and has_company(_torch.backward_id()):
+            self._takes_turns = self._param.is_cpu  # one of autograd's threads serves a whole GPU
         if self._param.grad is None and not self._takes_turns:
             self.forget()  # a first gradient is its own sum
             return
@@ -105,11 +105,6 @@ class Sum:
         self._total, self._agreed = self.total(shown).add_(local(new)), False
         shown.copy_(self._total)
         return (torch.zeros_like(new),)  # autograd goes on to add this
-
-
-def _may_race(p: Tensor) -> bool:
-    """One of autograd's threads serves a whole GPU. On the CPU each caller works for itself."""
-    return not is_compiling() and p.is_cpu and threading.active_count() > 1
 
 
 def _can_sum(old: Tensor | None, new: Tensor) -> bool:

@@ -238,6 +238,18 @@ def test_steps_that_overflow_do_not_use_up_the_watch(rig):
         step_with(run, "data", WRONG["penalty"])
 
 
+@pytest.mark.parametrize("loop", ["steps", "opt", "model"])
+def test_no_values_are_sampled_after_the_first_rounds(loop, monkeypatch):
+    run, sampled = build(Rig(torch.device("cpu"), torch.float16)), set()
+    monkeypatch.setattr(torch.Tensor, "take", lambda *a: (sampled.add(number), torch.take(*a))[1])
+    for number in range(8):  # noqa: B007
+        run.backward([1, 1])
+        if loop == "steps":
+            run.opt.step()
+        (run.model if loop == "model" else run.opt).zero_grad()
+    assert sampled == ({0, 1} if loop == "steps" else {0, 1, 2})
+
+
 def test_unscaling_by_hand_is_named(rig):
     run = build(rig)
     with pytest.warns(UserWarning, match="unscale_"):
