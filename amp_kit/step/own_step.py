@@ -26,9 +26,7 @@ from amp_kit.step.slot import Slot
 from amp_kit.step.stepper import Closure, Stepper, check_weight
 from amp_kit.step.undo import UndoPoint
 
-# Optimizers such as SAM move the weights in one method, and step from there in another or in step.
-_FIRST_HALVES = ("first_step", "ascent_step", "extrapolation")
-_SECOND_HALVES = ("second_step", "descent_step")
+Work = Callable[[], tuple[Any, Evidence]]  # a step's, up to its final verdict
 
 
 class _Overflow(Exception):
@@ -44,8 +42,6 @@ class OwnStepper(Stepper):
     def __init__(self, optimizer: Optimizer, gradients: Gradients, judge: Judge) -> None:
         super().__init__(optimizer, gradients, judge)
         self._lending = Lending(optimizer, self.exchange, gradients)
-        self._before_first_half: UndoPoint | None = None
-        self._first_half_overflowed = False
 
     def step(self, closure: Closure | None) -> tuple[Any, Tensor]:
         step = _torch.step_without_hooks(self._optimizer)
@@ -53,58 +49,10 @@ class OwnStepper(Stepper):
             return None, self._conclude(functools.partial(self._step, step))[1]
         return self._conclude(functools.partial(self._step_with, step, closure))
 
-    def step_by(self, method: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Tensor]:
-        step = functools.partial(self._on_stand_ins, method, args, kwargs)
-        work = self._with_its_closure(method, args, kwargs) or functools.partial(self._step, step)
-        result, verdict = self._conclude(work)
-        if verdict[SKIP]:
-            self._drop_gradients()
-        return result, verdict
-
-    def _with_its_closure(
-        self, method: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Callable[[], tuple[Any, Evidence]] | None:
-        """For a half that was given one, whose gradients must be unscaled and checked."""
-        call = inspect.signature(method).bind(*args, **kwargs)
-        if (closure := call.arguments.get("closure")) is None:
-            return None
-
-        def step(evaluate: Closure) -> Any:
-            call.arguments["closure"] = evaluate
-            return self._on_stand_ins(method, call.args, call.kwargs)
-
-        return functools.partial(self._step_with, step, closure)
-
-    def _conclude(self, work: Callable[[], tuple[Any, Evidence]]) -> tuple[Any, Tensor]:
+    def _conclude(self, work: Work) -> tuple[Any, Tensor]:
         prepare_state(self._optimizer)
-        self._heed_first_half()
-        undo, self._before_first_half = self._before_first_half, None
-        try:
-            result, evidence = work()
-        finally:
-            self._first_half_overflowed = False
-        verdict = self._judge.decide(evidence, final=True)
-        if undo is not None and verdict[SKIP]:
-            undo.go_back()
-        return result, verdict
-
-    def measure(self) -> Evidence:
-        self._heed_first_half()
-        return super().measure()
-
-    def _heed_first_half(self) -> None:
-        if self._first_half_overflowed:
-            self._gradients.collect()
-            device = self._read().plan.device
-            self._gradients.overflowed = torch.ones((), dtype=torch.bool, device=device)
-
-    def _drop_gradients(self) -> None:
-        """The half that was skipped may have been asked to zero them."""
-        for p in self._gradients.parameters():
-            p.grad = None
-
-    def is_step(self, method: Callable[..., Any]) -> bool:
-        return method.__name__ in _SECOND_HALVES
+        result, evidence = work()
+        return result, self._judge.decide(evidence, final=True)
 
     def is_called_from_within(self) -> bool:
         """By its own code, or by a hook while scaled gradients are still arriving."""
@@ -115,8 +63,6 @@ class OwnStepper(Stepper):
         """It may move the weights, as a schedule-free optimizer's eval() does."""
         self._lending.abandon()
         call = functools.partial(self._on_stand_ins, method, args, kwargs)
-        if method.__name__ in _FIRST_HALVES:
-            return self._take_first_half(call, self._with_its_closure(method, args, kwargs))
         gradients = self._gradients
         with torch.no_grad():
             gradients.unscale()
@@ -130,28 +76,6 @@ class OwnStepper(Stepper):
                 "which have been put back. Only step, first_step and second_step can be skipped. "
                 'Call one of those, or use dtype="bf16".'
             )
-        return result
-
-    def _take_first_half(
-        self, call: Closure, with_closure: Callable[[], tuple[Any, Evidence]] | None
-    ) -> Any:
-        gradients, result = self._gradients, None
-        self._before_first_half, self._first_half_overflowed = None, False
-        with torch.no_grad():
-            overflowed = with_closure is None and self._overflow_before_closure() is not None
-            gradients.unscale()
-            reading = self._read()
-            undo = None if overflowed else UndoPoint(gradients.slots())
-            if with_closure is not None:
-                result, evidence = with_closure()
-                overflowed = bool(self._judge.decide(evidence, final=False)[SKIP])
-        self._before_first_half, self._first_half_overflowed = undo, overflowed
-        if overflowed:
-            self._drop_gradients()
-        elif with_closure is None:
-            result = self._lend(reading, None, call, is_step=False)
-        if not gradients.present():
-            gradients.mark_zeroed()
         return result
 
     def _on_stand_ins(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -192,13 +116,7 @@ class OwnStepper(Stepper):
         if (earlier := self._overflow_before_closure()) is not None:
             with torch.enable_grad():
                 return closure(), earlier
-        # One that needs a closure (LBFGS) moves the weights between calls, and may have to go back.
-        wants = inspect.signature(step).parameters.get("closure")
-        undo = None
-        if wants and wants.default is wants.empty:
-            undo = UndoPoint(self._gradients.slots(), self._optimizer)
-        elif any(hasattr(type(self._optimizer), name) for name in _FIRST_HALVES):
-            undo = UndoPoint(self._gradients.slots())
+        undo = self._undo_point(step)
         losses: list[Any] = []
         found: list[Evidence] = []
         start, moved = _torch.versions(self._gradients.parameters()), False
@@ -237,10 +155,14 @@ class OwnStepper(Stepper):
             loss = losses[0]
         return loss, found[0] if found else self._examine()[1]
 
+    def _undo_point(self, step: Callable[[Closure], Any]) -> UndoPoint | None:
+        """One that needs a closure (LBFGS) moves the weights between calls, and may go back."""
+        wants = inspect.signature(step).parameters.get("closure")
+        is_needed = wants is not None and wants.default is wants.empty
+        return UndoPoint(self._gradients.slots(), self._optimizer) if is_needed else None
+
     def _overflow_before_closure(self) -> Evidence | None:
         """The optimizer may use earlier gradients before it calls the closure, as SAM does."""
-        if self._first_half_overflowed:
-            return self._examine()[1]
         gradients = self._gradients
         are_new = gradients.are_new()
         if are_new:
