@@ -27,6 +27,13 @@ def train(optimizer):
     Pair(CPU, torch.bfloat16, optimizer, sizes=(20_003, 0, 5)).train([False, True]).check()
 
 
+def test_a_step_has_no_memory_error():
+    with SanitizedCuda("asan") as native, using(native):
+        train(ADAMW)
+        assert {name for name, _ in native._loaded} == {"norm", "judge", "adam"}
+
+
+@pytest.mark.slow  # each program takes seconds to compile with the sanitizer
 def test_no_kernel_has_a_memory_error():
     with SanitizedCuda("asan") as native, using(native):
         check_ops(CPU, torch.bfloat16)

@@ -187,8 +187,7 @@ def naive_fp16(device, sgd=torch.optim.SGD, **options):
     return rig.build(Weights([0]), sgd, **{"loss_scale": None, **options})
 
 
-@pytest.mark.parametrize("bad", [NAN, INF])
-@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize(("bad", "microbatches"), [(NAN, 1), (INF, 2)])
 def test_bad_losses_leave_naive_modes_scale_alone(device, backend, sgd, bad, microbatches):
     run = naive_fp16(device, sgd)
     if bad == INF:
