@@ -12,7 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from amp_kit import _torch
 from amp_kit._torch import dispatcher, patches
+from amp_kit._weak import alive
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import arithmetic
 from amp_kit.ops.rows import storage_is_short
@@ -30,7 +31,6 @@ _MOST_SUSPECTS, _SAMPLE_LENGTH = 16, 256
 _SMALL = 1 / 16  # of the weight's largest magnitude
 _SOFT = 1 / 5  # of the way to the weight that it follows
 _LOST = 1 / 4  # of what an operation was to change
-_T = TypeVar("_T")
 _watches: "weakref.WeakValueDictionary[int, WriteWatch]" = weakref.WeakValueDictionary()  # if open
 _slots: "weakref.WeakValueDictionary[int, Slot]" = weakref.WeakValueDictionary()  # by weight
 _lately_active: deque[object] = deque(maxlen=4)  # of the optimizers, as `Slot.skips` knows them
@@ -153,14 +153,14 @@ def own_writes(trainer: object, *, is_step: bool) -> contextlib.AbstractContextM
 @contextlib.contextmanager
 def _judging(is_step: bool) -> Iterator[None]:
     try:
-        for watch in _alive(_watches):
+        for watch in alive(_watches):
             watch.judge()
             watch.is_paused = True
             if is_step:
                 watch.count_step()
         yield
     finally:
-        for watch in _alive(_watches):
+        for watch in alive(_watches):
             watch.is_paused = False
             watch.remember()
 
@@ -169,7 +169,7 @@ def _judging(is_step: bool) -> Iterator[None]:
 def look(model: nn.Module) -> None:
     """At this model's weights alone."""
     slots = _slots_of(itertools.islice(model.parameters(), 1)) if _watches else []
-    for watch, slot in itertools.product(_alive(_watches), slots):
+    for watch, slot in itertools.product(alive(_watches), slots):
         if watch.writes_to(slot) is not None and not _torch.is_capturing_graph():
             watch.judge()
             watch.remember()
@@ -178,13 +178,8 @@ def look(model: nn.Module) -> None:
 @dispatcher.never_compiled_at_all
 def excuse(weights: Iterable[Tensor]) -> None:
     for slot in _slots_of(weights) if _watches else ():
-        for watch in _alive(_watches):
+        for watch in alive(_watches):
             watch.excuse(slot)
-
-
-def _alive(table: "weakref.WeakValueDictionary[int, _T]") -> list[_T]:
-    """Iterating over the table itself fails if another thread converts a model meanwhile."""
-    return [value for reference in table.valuerefs() if (value := reference()) is not None]
 
 
 def _slots_of(weights: Iterable[Tensor]) -> list[Slot]:
@@ -217,7 +212,7 @@ def _has_crept(slot: Slot, writes: _Writes, new: Tensor) -> bool:
     if not (new - old).abs().max() <= _SMALL * old.abs().max():
         return False
     if not slot.is_trained:
-        alike = [x for x in _alive(_slots) if x.is_trained and x.param.shape == slot.param.shape]
+        alike = [x for x in alive(_slots) if x.is_trained and x.param.shape == slot.param.shape]
         # An earlier run's model, as in a notebook, may by chance have the very same values.
         alike = [x for x in alike if x.skips in _lately_active] or alike
         distances = [(x - old).norm() for x in map(_sample, alike) if x is not None]
@@ -252,7 +247,7 @@ def _install_hooks() -> None:
 
 def _watched(p: Tensor) -> list[_Writes]:
     slot = _slots.get(id(p)) if _watches else None
-    found = (watch.writes_to(slot) for watch in (_alive(_watches) if slot else ()))
+    found = (watch.writes_to(slot) for watch in (alive(_watches) if slot else ()))
     return [writes for writes in found if writes is not None and writes.version is not None]
 
 
@@ -287,7 +282,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
     if not isinstance(parent, AveragedModel) or name != "module" or child is None:
         return
     if slots := list(filter(_can_lose, _slots_of(child.parameters()))):
-        for watch, slot in itertools.product(_alive(_watches), slots):
+        for watch, slot in itertools.product(alive(_watches), slots):
             watch.ignore(slot)
         warnings.warn(
             "This AveragedModel has half weights, which lose small updates, so the average falls "

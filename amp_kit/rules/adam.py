@@ -6,14 +6,7 @@ import torch
 from torch import Tensor
 
 from amp_kit import _torch
-from amp_kit.rules.base import (
-    Group,
-    Number,
-    Rule,
-    Tensors,
-    add_scaled_,
-    as_numbers,
-)
+from amp_kit.rules.base import Group, Number, Rule, Tensors, add_scaled_, as_numbers
 
 
 class Settings(NamedTuple):

@@ -8,14 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from amp_kit import _checks, _torch
-from amp_kit.rules.base import (
-    Group,
-    Number,
-    Rule,
-    Tensors,
-    as_numbers,
-    blend,
-)
+from amp_kit.rules.base import Group, Number, Rule, Tensors, as_numbers, blend
 
 
 class Settings(NamedTuple):

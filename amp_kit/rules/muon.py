@@ -7,15 +7,7 @@ from torch import Tensor
 
 from amp_kit import _torch
 from amp_kit.rules import sgd
-from amp_kit.rules.base import (
-    Group,
-    Number,
-    Rule,
-    Tensors,
-    as_numbers,
-    blend,
-    number,
-)
+from amp_kit.rules.base import Group, Number, Rule, Tensors, as_numbers, blend, number
 
 
 class Settings(NamedTuple):

@@ -7,15 +7,7 @@ import torch
 from torch import Tensor
 
 from amp_kit import _torch
-from amp_kit.rules.base import (
-    Group,
-    Number,
-    Rule,
-    Tensors,
-    add_scaled_,
-    as_numbers,
-    may_be_nonzero,
-)
+from amp_kit.rules.base import Group, Number, Rule, Tensors, add_scaled_, as_numbers, may_be_nonzero
 
 
 class Settings(NamedTuple):

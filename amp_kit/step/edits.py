@@ -5,7 +5,6 @@ DTensors, and they cannot tell a clip from a mask. So the first steps also compa
 """
 
 import math
-import operator
 import warnings
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from amp_kit.ops.rows import storage_is_short
 from amp_kit.parallel.groups import is_distributed
 from amp_kit.parallel.shards import is_dtensor, largest_here, local
 from amp_kit.step.additions import Additions
+from amp_kit.step.batch import gradient_of
 from amp_kit.step.loss_scale import LossScale
 from amp_kit.step.proportion import is_plain_factor
 
@@ -169,7 +169,7 @@ class EditWatch:
 
 
 def _gradients_of(params: list[Tensor]) -> list[Tensor | None]:
-    return list(map(operator.attrgetter("grad"), params))
+    return list(map(gradient_of, params))
 
 
 def _identities(grads: list[Tensor | None]) -> tuple[list[int], list[int | None]]:

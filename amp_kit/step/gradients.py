@@ -102,6 +102,10 @@ class Gradients:
     def present(self) -> list[Tensor]:
         return [grad for p in self.parameters() if (grad := p.grad) is not None]
 
+    def drop(self) -> None:
+        for p in self.parameters():
+            p.grad = None
+
     def _first(self) -> Tensor | None:
         params = (p for group in self._optimizer.param_groups for p in group["params"])
         return next((p.grad for p in params if p.grad is not None), None)

@@ -53,8 +53,8 @@ class HalvesStepper(OwnStepper):
                 result, evidence = with_closure()
                 overflowed = bool(self._judge.decide(evidence, final=False)[SKIP])
         self._before_first_half, self._first_half_overflowed = undo, overflowed
-        if overflowed:
-            self._drop_gradients()
+        if overflowed:  # the half that is skipped may have been asked to zero them
+            gradients.drop()
         elif with_closure is None:
             result = self._lend(reading, None, call, is_step=False)
         if not gradients.present():
@@ -69,7 +69,7 @@ class HalvesStepper(OwnStepper):
         work = self._with_its_closure(method, args, kwargs) or functools.partial(self._step, step)
         result, verdict = self._conclude(work)
         if verdict[SKIP]:
-            self._drop_gradients()
+            self._gradients.drop()
         return result, verdict
 
     def _with_its_closure(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Work | None:
@@ -107,11 +107,6 @@ class HalvesStepper(OwnStepper):
             self._gradients.collect()
             device = self._read().plan.device
             self._gradients.overflowed = torch.ones((), dtype=torch.bool, device=device)
-
-    def _drop_gradients(self) -> None:
-        """The half that was skipped may have been asked to zero them."""
-        for p in self._gradients.parameters():
-            p.grad = None
 
     def _overflow_before_closure(self) -> Evidence | None:
         if self._first_half_overflowed:

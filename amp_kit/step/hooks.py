@@ -16,6 +16,7 @@ from torch import Tensor
 
 from amp_kit import _torch
 from amp_kit._torch import backward, dispatcher
+from amp_kit._weak import alive
 from amp_kit.step.passes import bookkeeping
 from amp_kit.step.proportion import Degrees
 
@@ -33,6 +34,9 @@ class HookWatch:
         self._passes_left, self._warned = _PASSES_WATCHED, False
         self.scale_reads = 0  # a hook that asks for the scale knows what it is doing
         self.communicate = False  # whether any has started a collective
+
+    def scale_was_read(self) -> bool:
+        return self.scale_reads > 0
 
     def open(self) -> None:
         if self._passes_left:
@@ -98,8 +102,7 @@ class HookWatch:
 
 def _tables(weights: Iterable[Tensor]) -> Iterator[tuple[Tensor | None, backward.Hooks]]:
     own = ((p, table) for p in weights for table in backward.hooks_of(p))
-    others = filter(None, (reference() for reference in _of_forwards.valuerefs()))
-    return itertools.chain(own, zip(itertools.repeat(None), others))
+    return itertools.chain(own, zip(itertools.repeat(None), alive(_of_forwards)))
 
 
 def _is_trusted(hook: Any) -> bool:

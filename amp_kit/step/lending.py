@@ -92,8 +92,7 @@ class Lending:
                 self._gradients.mark_true()
         except BaseException:
             if factor is not None:  # some are true by now and some are not, so none may be used
-                for p in self._gradients.parameters():
-                    p.grad = None
+                self._gradients.drop()
             raise
 
         for part, row, p in rest:

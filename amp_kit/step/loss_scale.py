@@ -46,7 +46,8 @@ class LossScale(Stored, kind="loss scale"):
         self.scaler = scaler
         self._members: weakref.WeakSet[Member] = weakref.WeakSet()
         self.passes = Passes()  # those that carry this scale
-        self.hooks, self._roots = HookWatch(), RootWatch(self._weights)
+        self.hooks = HookWatch()
+        self._roots = RootWatch(self._weights, self.hooks.scale_was_read)
         self.losses = Losses(scaler)
         self.last_loss: Tensor | None = None
         # Who has stepped in this round, and whether that step overflowed.
@@ -77,7 +78,6 @@ class LossScale(Stored, kind="loss scale"):
     def read(self) -> Tensor:
         """For the user, who may go on to scale something by hand."""
         self.hooks.scale_reads += 1
-        self._roots.scale_was_read = True
         return self.scaler.scale
 
     def join(self, member: Member) -> None:

@@ -79,7 +79,7 @@ class MisuseGuard:
         if self._scale_was_used:
             return
         loss_scale = self._gradients.loss_scale
-        is_known = loss_scale.last_loss is not None or loss_scale.hooks.scale_reads > 0
+        is_known = loss_scale.last_loss is not None or loss_scale.hooks.scale_was_read()
         if self._pipelined or loss_scale.is_one() or is_known:
             self._scale_was_used = True
         elif (grads := self._gradients.present()) and largest_here(grads).any():

@@ -199,12 +199,12 @@ class ReleasingStepper(FusedStepper):
             current.is_spoiled = True
             raise RuntimeError(mistake)
         if current.is_spoiled:
-            self._free_gradients()
+            self._gradients.drop()
         self._gradients.collect()
         verdict = self._finish(current)
         self._round = None
         limits.open_rounds.discard(self)
-        self._free_gradients()
+        self._gradients.drop()
         self._trim_cache(len(current.verdicts))
         return loss, verdict
 
@@ -228,10 +228,6 @@ class ReleasingStepper(FusedStepper):
         verdict = judge.decide(evidence, final=True)
         self._apply(reading, verdict)
         return verdict
-
-    def _free_gradients(self) -> None:
-        for p in self._gradients.parameters():
-            p.grad = None
 
     def _trim_cache(self, used: int) -> None:
         surplus = len(self._buckets) - _ROUNDS_CACHED * max(used, _FEWEST_BUCKETS)

@@ -24,11 +24,13 @@ _Node = Any
 class RootWatch:
     """For one loss scale. A search ends at each scaled loss, so a sound program's is short."""
 
-    def __init__(self, weights: Callable[[], Iterable[Tensor]]) -> None:
+    def __init__(
+        self, weights: Callable[[], Iterable[Tensor]], scale_was_read: Callable[[], bool]
+    ) -> None:
         self._weights = weakref.WeakMethod(weights)
         self._searches_left = _MOST_LONG_SEARCHES
         self._scale: Tensor | float = 1.0
-        self.scale_was_read = False
+        self._scale_was_read = scale_was_read
 
     def mark(self, scaled: Tensor, scale: Tensor) -> None:
         setattr(scaled, _SCALED, True)
@@ -76,7 +78,7 @@ class RootWatch:
         # A product with the scale has it too, and so has a learnt factor of a scaled loss.
         factor = backward.constant_factor(node, of_any_shape=is_near_the_top)
         weight = math.nan if factor is None else factor / float(self._scale)
-        if weight in (0, 1) or (self.scale_was_read and is_round(weight)):
+        if weight in (0, 1) or (self._scale_was_read() and is_round(weight)):
             return []
         return list(filter(_is_near_a_scaled_loss, inputs)) or inputs
 

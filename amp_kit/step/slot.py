@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from amp_kit import formats
+from amp_kit._weak import alive
 from amp_kit.formats import HALF_DTYPES, Format, Mastered, Plain
 from amp_kit.ops.kernels.update import rounding_noise
 from amp_kit.parallel.shards import is_laid_out_like, laid_out_like, local, sharded_like
@@ -33,7 +34,7 @@ def slot_of(p: Tensor) -> "Slot | None":
 
 
 def all_slots() -> list["Slot"]:
-    return list(filter(None, (reference() for reference in _slots.valuerefs())))
+    return alive(_slots)
 
 
 def full_value(tensor: Tensor) -> Tensor:
