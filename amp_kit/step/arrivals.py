@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -66,9 +67,10 @@ class Arrivals:
 
     def _on_accumulated(self, p: Tensor) -> None:
         for reference in tuple(self._listeners):
-            listener = reference()
-            if listener is not None and listener.loss_scale.passes.include_this_one():
-                continue
+            if (listener := reference()) is not None:
+                passes = listener.loss_scale.passes
+                if get_ident() in passes.threads or passes.include_this_one():
+                    continue
             if listener is None or not listener.on_accumulated(p):
                 self._listeners.pop(reference, None)
         if self._claimant is not None and (claimant := self._claimant()) is not None:

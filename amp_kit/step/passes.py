@@ -38,6 +38,7 @@ class Passes:
         self._threads: dict[object, int] = {}  # where each was announced
         self._callers: dict[object, int] = {}  # where its loss was made
         self._ids: dict[object, int] = {}
+        self.threads = self._threads.values()  # answers most hooks without a call
 
     def __bool__(self) -> bool:
         return bool(self._ids)
@@ -51,12 +52,13 @@ class Passes:
         self._ids.pop(key, None), self._threads.pop(key, None), self._callers.pop(key, None)
 
     def clear(self) -> None:
-        self._ids, self._threads, self._callers = {}, {}, {}
+        for table in self._ids, self._threads, self._callers:
+            table.clear()
 
     def include_this_one(self) -> bool:
         """From a hook. A reentrant checkpoint's pass has an id of its own, but no thread."""
         here = threading.get_ident()
-        if here in self._threads.values() or here in self._callers.values():
+        if here in self.threads or here in self._callers.values():
             return True
         # Autograd's own threads work for the passes of all callers.
         return bool(self._ids) and (self.include_this_id() or _torch.is_autograds_thread())
