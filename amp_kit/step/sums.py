@@ -69,10 +69,11 @@ class Sum:
         self._total, self._agreed = None, False
 
     def _on_arriving(self, _: Tensor) -> None:
-        if not is_dynamo_compiling() and has_company(_torch.backward_id()):
+        asks = not (self._takes_turns or is_dynamo_compiling())
+        if asks and has_company(_torch.backward_id()):
             self._takes_turns = self._param.is_cpu  # one of autograd's threads serves a whole GPU
         if self._param.grad is None and not self._takes_turns:
-            self._total, self._agreed = None, False  # a first gradient is its own sum
+            self.forget()  # a first gradient is its own sum
             return
         # A tensor's hook also runs in autograd.grad, and before the user's. A node's does not.
         node: Any = _torch.running_node() or get_gradient_edge(self._param).node
