@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 from amp_kit import _checks
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.conversion import convert_criterion, convert_forwards, unwrap
+from amp_kit.model.fp8.choice import Fp8Option, announce, choose_layers
 from amp_kit.model.hardware import default_dtype, widens
-from amp_kit.model.islands import Island, Islands, find_islands
+from amp_kit.model.islands import Islands, find_islands
+from amp_kit.model.parts import Part
 from amp_kit.model.stages import cast_last_output_only, find_chunks
 from amp_kit.model.weights import Plan, cast_weights, plan_casts
 from amp_kit.ops.backend import choose
@@ -73,7 +75,7 @@ def convert(
     dtype: torch.dtype | str | None = None,
     loss_scale: LossScaleOption = None,
     max_grad_norm: float | None = None,
-    keep_fp32: Island | Iterable[Island] = (),
+    keep_fp32: Part | Iterable[Part] = (),
     cast_inputs: bool = True,
     output_fp32: bool = True,
     fp32_grads: bool = False,
@@ -85,6 +87,7 @@ def convert(
     max_skipped_steps: int | None = 50,
     release_grads: bool = False,
     clip_together: bool = False,
+    fp8: Fp8Option = False,
 ) -> tuple[_Models, Any, Any]:
     """Give models and their optimizers mixed precision. docs/api.md describes each option.
 
@@ -123,6 +126,7 @@ def convert(
         max_skipped_steps=max_skipped_steps,
         release_grads=release_grads,
         clip_together=clip_together,
+        fp8=fp8,
     )
 
 
@@ -148,7 +152,7 @@ def apply_policy(
     dtype: torch.dtype | str | None,
     loss_scale: LossScaleOption = None,
     max_grad_norm: float | None = None,
-    keep_fp32: Island | Iterable[Island] = (),
+    keep_fp32: Part | Iterable[Part] = (),
     fp32_grads: bool = False,
     state_dtype: torch.dtype | str | None = None,
     groups: ParallelGroups | None = None,
@@ -156,6 +160,7 @@ def apply_policy(
     max_skipped_steps: int | None = 50,
     release_grads: bool = False,
     clip_together: bool = False,
+    fp8: Fp8Option = False,
     kind: type[AMPOptimizer] = AMPOptimizer,
 ) -> tuple[Any, Any, Any]:
     """The one conversion, behind `convert` and behind other libraries' names for it."""
@@ -199,6 +204,7 @@ def apply_policy(
     conversion.shards.survey(homes)
     conversion.shards.expect_shards_among(known | trained if trained else ())
     choose(device), widens(device, half)  # these refuse bad environment variables
+    in_fp8 = choose_layers(models, fp8, islands)
 
     # Nothing has changed so far, and nothing is refused from here on.
     changed = [*as_list(model), *([criterion] if isinstance(criterion, nn.Module) else [])]
@@ -208,9 +214,10 @@ def apply_policy(
             slot = conversion.take_over(p) if p in trained else conversion.slot(p)
             slot.home = homes.get(p, slot.home)
         _convert_weights(as_list(model), conversion, plan, trained)
-        _convert_modules(models, conversion, islands)
+        _convert_modules(models, conversion, islands, in_fp8)
         criterion = None if criterion is None else convert_criterion(criterion, policy, half)
         wrapped = kind._around(optimizers, conversion)
+        announce(models, in_fp8)
         is_list = isinstance(optimizer, (list, tuple))
         return model, wrapped if is_list else next(iter(wrapped), None), criterion
     except BaseException:
@@ -235,12 +242,14 @@ def _convert_weights(
     watch_plain_optimizers()
 
 
-def _convert_modules(models: list[nn.Module], conversion: Conversion, islands: Islands) -> None:
+def _convert_modules(
+    models: list[nn.Module], conversion: Conversion, islands: Islands, in_fp8: set[nn.Module]
+) -> None:
     recipe = conversion.recipe
     follow_state(models, conversion)
     conversion.writes.ignore_torchs_own(models)
     chunks = find_chunks(models, recipe.groups)
-    conversion.guards = convert_forwards(chunks, recipe.policy, islands, recipe.half)
+    conversion.guards = convert_forwards(chunks, recipe.policy, islands, recipe.half, in_fp8)
     cast_last_output_only(chunks, recipe.groups)
     for model in models:
         vars(model)[CONVERTED] = conversion

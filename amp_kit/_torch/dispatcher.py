@@ -1,8 +1,9 @@
 """torch's dispatcher, as far as it takes to run Python kernels on a key of our own."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
@@ -59,6 +60,13 @@ def spare_key_state() -> tuple[bool, bool]:
 def set_spare_key(state: tuple[bool, bool]) -> None:
     torch._C._dispatch_tls_set_dispatch_key_included(SPARE_KEY, state[0])
     exclude_key(SPARE_KEY, state[1])
+
+
+@contextlib.contextmanager
+def operands_as_given() -> Iterator[None]:
+    """Inside, no function mode acts, and none of autocast's keys, among them the spare one."""
+    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+        yield
 
 
 def register_on_spare_key(name: str, kernel: Callable[..., Any]) -> None:

@@ -1,19 +1,16 @@
 """Looks for options under which the batch is sound. Only those that were run are offered."""
 
-import glob
 import math
-import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from amp_kit.diagnosis.findings import Effect
 from amp_kit.diagnosis.probe import Event, is_leaf
 from amp_kit.diagnosis.rounding import find_cure, is_harmed
 from amp_kit.diagnosis.trials import Options, Trials
-from amp_kit.model.islands import Islands, find_islands
+from amp_kit.model.islands import find_islands
 from amp_kit.policy import dtype_name
 from amp_kit.step.slot import slot_of
 
@@ -41,7 +38,7 @@ def _as_pasted(trials: Trials, options: Options) -> Options:
     """Among several models, a name stands for each part that has it."""
     if len(trials.models) == 1 or not options.islands:
         return options
-    patterns = _patterns(trials, trials.outcome(options).fp32)
+    patterns = trials.parts.patterns_for(trials.outcome(options).fp32)
     return replace(options, islands=frozenset(find_islands(trials.models, patterns)))
 
 
@@ -68,7 +65,7 @@ def _as_fix(trials: Trials, present: Options, found: Options) -> Fix:
     if changes_dtype := found.dtype != present.dtype:
         options["dtype"] = dtype_name(found.dtype)
     if found.islands:
-        options["keep_fp32"] = _patterns(trials, fp32)
+        options["keep_fp32"] = trials.parts.patterns_for(fp32)
     if not found.cast_inputs:
         options["cast_inputs"] = False
     if found.fp32_grads:
@@ -82,24 +79,6 @@ def _as_fix(trials: Trials, present: Options, found: Options) -> Fix:
     kept = sum(p.numel() for p, owner in trials.owners.items() if p in fp32 or owner in fp32)
     share = kept / max(1, sum(p.numel() for p in trials.owners))
     return Fix(options, Effect(*trials.agreement(found), share))
-
-
-def _patterns(trials: Trials, chosen: Islands) -> list[str]:
-    """For `keep_fp32`. A * stands for a number where that takes in nothing more."""
-    whole = [part for part in chosen if isinstance(part, nn.Module)]
-    inner = {x for top in whole for x in (*top.children(), *top.parameters(recurse=False))}
-    patterns: dict[str, None] = {}
-    too_wide = set()
-    for part, name in (trials.parts.modules.members | trials.parts.parameters.members).items():
-        if part in chosen and part not in inner:
-            exact = glob.escape(name) or "*"
-            wide = re.sub(r"(?<=\.)\d+(?=\.)", "*", exact, count=1)
-            if wide not in patterns and wide not in too_wide:
-                matched = trials.parts.matching(wide)
-                if len(matched) < 2 or not chosen.issuperset(matched):
-                    too_wide.add(wide)
-            patterns[exact if wide in too_wide else wide] = None
-    return list(patterns)
 
 
 def _in_the_same_dtype(trials: Trials, present: Options) -> Options | None:

@@ -19,7 +19,8 @@ from amp_kit.diagnosis.sandbox import pretend_converted, recast, sandbox, stop_w
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model.casts import casts_of, is_island
 from amp_kit.model.conversion import bare
-from amp_kit.model.islands import Islands, Parts, find_islands
+from amp_kit.model.islands import Islands, find_islands
+from amp_kit.model.parts import Parts
 from amp_kit.model.weights import GIVEN_DTYPES
 from amp_kit.step.slot import full_value, slot_of
 

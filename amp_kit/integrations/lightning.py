@@ -16,6 +16,7 @@ from amp_kit.formats import HALF_DTYPES
 from amp_kit.integrations._borrowed import BorrowedModel
 from amp_kit.model import scope
 from amp_kit.model.casts import casts_of
+from amp_kit.model.fp8.choice import choose_layers
 from amp_kit.model.hardware import default_dtype
 from amp_kit.model.islands import find_islands
 from amp_kit.model.operands import Operands
@@ -54,10 +55,12 @@ class AMPPrecision(Precision):
         self._has_half_weights = False
         self._name_precision(torch.device("cpu"))
 
-    def _name_precision(self, device: torch.device) -> None:
+    def _half_on(self, device: torch.device) -> torch.dtype:
         dtype = self._options.get("dtype")
-        half = default_dtype(device) if dtype is None else parse_dtype(dtype)
-        if half == torch.float16:
+        return default_dtype(device) if dtype is None else parse_dtype(dtype)
+
+    def _name_precision(self, device: torch.device) -> None:
+        if self._half_on(device) == torch.float16:
             self.precision = "16-true" if self._has_half_weights else "16-mixed"
         else:
             self.precision = "bf16-true" if self._has_half_weights else "bf16-mixed"
@@ -72,10 +75,13 @@ class AMPPrecision(Precision):
             return model, optimizers, lr_schedulers
         if any(casts_of(m) for m in module.modules() if list(m.parameters())):
             raise ValueError("The plugin converts the module itself. Leave out amp_kit.convert.")
+        # Found here, since patterns are about the whole module's names and not its children's.
+        half = self._half_on(params[0].device)
+        islands = find_islands([module], self._options.get("keep_fp32", ()), half)
         options = {
             **self._options,
-            # Found here, since patterns are about the whole module's names and not its children's.
-            "keep_fp32": list(find_islands([module], self._options.get("keep_fp32", ()))),
+            "keep_fp32": list(islands),
+            "fp8": list(choose_layers([module], self._options.get("fp8"), islands)) or False,
             # Or the last fit's optimizers would hold up the scale's round.
             "loss_scale": copy.deepcopy(self._options.get("loss_scale")),
         }

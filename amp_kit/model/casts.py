@@ -18,6 +18,7 @@ from amp_kit.model.containers import (
     map_tensors,
     tensors_in,
 )
+from amp_kit.model.fp8.layers import Fp8
 from amp_kit.model.inputs import InputWatch
 from amp_kit.model.operands import Operands
 from amp_kit.model.statistics import StatisticsGuard
@@ -40,9 +41,10 @@ class Casts(Stored, kind="casts"):
     feeds_islands: bool = False
     outputs_if_last: torch.dtype | None = None  # in a pipeline
     rounds_for_model: bool = False  # `inputs` is for a model's own, and not for a layer's
+    fp8: Fp8 | None = None  # it stands in for a linear layer's own forward
 
     def __post_init__(self) -> None:
-        own = (self.inputs, self.outputs, self.autocast, self.guard)
+        own = (self.inputs, self.outputs, self.autocast, self.guard, self.fp8)
         # If so, an enclosing forward of the same model has done all that there is to do.
         self.only_operands: bool
         vars(self)["only_operands"] = all(each is None for each in own)

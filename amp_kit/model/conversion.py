@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import forward
 from amp_kit.model.casts import CASTS, Casts, is_island
 from amp_kit.model.forward import ConvertedFunction
+from amp_kit.model.fp8.layers import Fp8
 from amp_kit.model.hardware import widens
 from amp_kit.model.islands import Islands
 from amp_kit.model.operands import Operands
@@ -78,11 +79,18 @@ def is_converted(model: nn.Module) -> bool:
 
 
 def convert_forwards(
-    models: list[nn.Module], policy: Policy, islands: Islands, half: torch.dtype
+    models: list[nn.Module],
+    policy: Policy,
+    islands: Islands,
+    half: torch.dtype,
+    in_fp8: Collection[nn.Module] = (),
 ) -> list[StatisticsGuard]:
     """After the weights are cast. Returns the guards of the models' running statistics."""
     casts: dict[nn.Module, Casts] = {}
     operands = _operands(models, policy, half)
+    fp8 = Fp8(in_fp32=operands is None) if in_fp8 else None
+    if fp8 is not None:  # it must see where a forward asks for fp32, also in O0
+        operands = operands or Operands()
     for model in models:
         casts |= {module: _inner_casts(module, operands, islands) for module in model.modules()}
     _leave_parametrizations_out_of_autocast(casts)
@@ -100,6 +108,7 @@ def convert_forwards(
             roots.add(module)
         vars(model)[CONVERTED] = True
         _make_room_on_the_stack(model)
+    casts |= {layer: replace(casts[layer], fp8=fp8) for layer in in_fp8}
     alike: dict[Casts, Casts] = {}  # one object for most modules stays in the processor's cache
     for module, chosen in casts.items():
         # Not every module: separate models may well share an activation or a frozen part.

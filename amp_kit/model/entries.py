@@ -55,7 +55,8 @@ def _enter(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         )
     ):
         return type(module).forward(module, *args, **kwargs)
-    return casts.run(module, functools.partial(type(module).forward, module), args, kwargs)
+    forward = type(module).forward if casts.fp8 is None else casts.fp8.forward
+    return casts.run(module, functools.partial(forward, module), args, kwargs)
 
 
 def _enter_layer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which half dtypes a device computes in at full speed."""
+"""Which narrow dtypes a device computes in at full speed."""
 
 import os
 import platform
@@ -10,6 +10,7 @@ from amp_kit import _checks, _torch
 
 # Under these limits, oneDNN emulates bf16 and yet reports that it has it.
 _EMULATING_ISAS = ("AVX512_CORE", "AVX512_CORE_VNNI")
+FP8_TILE = 16  # the sizes of an FP8 product are multiples of it
 
 
 def is_native(device: torch.device, dtype: torch.dtype) -> bool:
@@ -19,6 +20,16 @@ def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type == "cuda" and dtype == torch.bfloat16 and not torch.version.hip:
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return True
+
+
+def has_fp8(device: torch.device) -> bool:
+    """Meta tensors count, since they keep a GPU's rules on shapes and layouts."""
+    if device.type != "cuda":
+        return device.type == "meta"
+    capability = torch.cuda.get_device_capability(device)
+    if torch.version.hip:  # gfx942, gfx950, and gfx1200 on
+        return capability in ((9, 4), (9, 5)) or capability >= (12, 0)
+    return capability >= (8, 9)
 
 
 def default_dtype(device: torch.device) -> torch.dtype:

@@ -7,10 +7,9 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor, nn
 
-from amp_kit import _checks, _torch
-from amp_kit.model.names import Names
+from amp_kit import _torch
+from amp_kit.model.parts import Part, Parts, entries_of
 
-Island = nn.Module | type[nn.Module] | Tensor | str
 # Modules that compute in fp32, and single weights that are only stored so.
 Islands = set[nn.Module | Tensor]
 
@@ -25,14 +24,18 @@ _OWN_LISTS = {
 
 def find_islands(
     models: Sequence[nn.Module],
-    keep_fp32: Island | Iterable[Island],
+    keep_fp32: Part | Iterable[Part],
     half: torch.dtype | None = None,
 ) -> Islands:
     """Those parameters and modules, and all modules inside them."""
-    if isinstance(keep_fp32, (nn.Module, Tensor, type, str)) or not isinstance(keep_fp32, Iterable):
-        keep_fp32 = [keep_fp32]
-    parts = Parts(models)
-    found: Islands = {part for entry in keep_fp32 for part in _matches(entry, parts)}
+    parts, entries = Parts(models), entries_of(keep_fp32)
+    if any(isinstance(entry, str) and not entry for entry in entries):
+        warnings.warn(
+            'The keep_fp32 pattern "" is the name of the model itself, so all of it stays in fp32. '
+            'To keep nothing, leave keep_fp32 out. To keep everything, pass "*".',
+            stacklevel=2,
+        )
+    found: Islands = {part for entry in entries for part in parts.named_by(entry, "keep_fp32")}
     for module in parts.modules.members:
         found.update(_own_requests(module, half))
     for module in parts.modules.members:
@@ -40,22 +43,6 @@ def find_islands(
             found.add(module)
     whole = [part for part in found if isinstance(part, nn.Module)]
     return found.union(*(module.modules() for module in whole))
-
-
-class Parts:
-    """What `keep_fp32` can name. A part that is in several places has each of its names."""
-
-    def __init__(self, models: Sequence[nn.Module]) -> None:
-        modules = [pair for model in models for pair in model.named_modules(remove_duplicate=False)]
-        self.modules = Names(modules)
-        self.parameters = Names(
-            pair
-            for name, module in modules
-            for pair in module.named_parameters(name, recurse=False, remove_duplicate=False)
-        )
-
-    def matching(self, pattern: str) -> Sequence[nn.Module | Tensor]:
-        return self.modules.matching(pattern) or self.parameters.matching(pattern)
 
 
 def _own_requests(owner: nn.Module, half: torch.dtype | None) -> Iterator[nn.Module | Tensor]:
@@ -78,43 +65,3 @@ def _own_requests(owner: nn.Module, half: torch.dtype | None) -> Iterator[nn.Mod
         is_whole_layer = weights and next(module.children(), None) is None
         if is_listed(name) or is_whole_layer:
             yield module
-
-
-def _matches(entry: Island, parts: Parts) -> Sequence[nn.Module | Tensor]:
-    if isinstance(entry, type) and issubclass(entry, nn.Module):
-        return [module for module in parts.modules.members if isinstance(module, entry)]
-    if isinstance(entry, nn.Module):
-        if entry not in parts.modules.members:
-            kind = type(entry).__name__
-            raise ValueError(
-                f"keep_fp32 holds a {kind} that is not part of the model. "
-                "Pass the model's own module, or its class."
-            )
-        return [entry]
-    if isinstance(entry, Tensor):
-        if entry not in parts.parameters.members:
-            raise ValueError(
-                f"keep_fp32 holds a tensor of shape {tuple(entry.shape)} that is not one of the "
-                "model's parameters. Pass the parameter itself and not its .data, or its name. "
-                "Buffers, and parameters outside the model, keep their dtype anyway."
-            )
-        return [entry]
-    if not isinstance(entry, str):
-        raise TypeError(
-            "keep_fp32 takes modules, module classes, parameters, and patterns over their names, "
-            f"not {type(entry).__name__}."
-        )
-    if not entry:
-        warnings.warn(
-            'The keep_fp32 pattern "" is the name of the model itself, so all of it stays in fp32. '
-            'To keep nothing, leave keep_fp32 out. To keep everything, pass "*".',
-            stacklevel=2,
-        )
-    if not (found := parts.matching(entry)):
-        hint = _checks.did_you_mean(entry, [*parts.modules.by_name, *parts.parameters.by_name])
-        raise ValueError(
-            f"The keep_fp32 pattern {entry!r} matches no module or parameter.{hint} A pattern must "
-            "match a whole name from model.named_modules() or model.named_parameters(), and * "
-            "stands for any text."
-        )
-    return found

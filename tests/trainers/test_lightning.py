@@ -124,6 +124,15 @@ def test_an_optimizer_without_a_fused_step_follows_fp32(dtype):
     assert_follows(update(model(), plugin(dtype), **options), update(model(), **options), dtype)
 
 
+def test_fp8_goes_by_the_whole_modules_names(caplog):
+    actual = update(Regression(), plugin("bf16", fp8="*.*", keep_fp32="net.3"))
+    assert "FP8 is on in 1 layer: net.0." in caplog.text
+    half = update(Regression(), plugin("bf16", keep_fp32="net.3"))
+    assert 0.003 < (actual - half).norm() / half.norm() < torch.finfo(torch.float8_e4m3fn).eps
+    with pytest.raises(ValueError, match="'0' matches no module"):
+        update(Regression(), plugin("bf16", fp8="0"))
+
+
 def test_max_grad_norm_clips_as_the_trainer_would():
     actual = update(Regression(), plugin("fp16", max_grad_norm=0.3))
     assert_follows(actual, update(Regression(), gradient_clip_val=0.3), "fp16")

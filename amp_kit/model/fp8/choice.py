@@ -1,0 +1,136 @@
+"""Which layers the option `fp8` takes, and what the user is told of that."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from amp_kit import _checks
+from amp_kit.model import hardware
+from amp_kit.model.casting import CASTABLE
+from amp_kit.model.fp8.heads import find_heads
+from amp_kit.model.fp8.layers import has_linear_forward, is_conv1d, is_quantized, load_product
+from amp_kit.model.islands import Islands
+from amp_kit.model.parts import Part, Parts, entries_of
+from amp_kit.parallel.groups import is_distributed
+from amp_kit.parallel.shards import is_dtensor
+
+Fp8Option = bool | Part | Iterable[Part] | None
+
+# The casts grow with a layer's sides, and the gain with their product. On an H100, torchao's
+# feed-forward block is reported to gain from a width of 1,024 on, and to lose at 512.
+_SHORTEST_SIDE, _FEWEST_WEIGHTS = 1024, 1024 * 4096
+_AS_BEFORE = "so the model trains as it would without fp8."
+_log = logging.getLogger("amp_kit")
+
+
+def choose_layers(models: Sequence[nn.Module], fp8: Fp8Option, islands: Islands) -> set[nn.Module]:
+    """Changes nothing."""
+    is_flag = isinstance(fp8, (int, np.bool_))
+    if fp8 is None or (is_flag and not _checks.flag("fp8", fp8)):
+        return set()
+    load_product()
+    parts = Parts(models)
+    obstacles = _linear_layers(parts, islands)
+    if is_flag:
+        return _where_it_pays(models, obstacles)
+    if not (entries := entries_of(fp8)):
+        warnings.warn(f"The list in fp8 is empty, {_AS_BEFORE}", stacklevel=2)
+    return {layer for entry in entries for layer in _forced(entry, parts, obstacles)}
+
+
+def _linear_layers(parts: Parts, islands: Islands) -> dict[nn.Module, str | None]:
+    """Each with the reason why it cannot be taken, if there is one."""
+    modules = parts.modules.members
+    never_called = {each.out_proj for each in modules if isinstance(each, nn.MultiheadAttention)}
+
+    def obstacle(layer: nn.Module) -> str | None:
+        weights = list(layer.parameters())
+        if layer in islands or not islands.isdisjoint(weights):
+            return "is kept in fp32"
+        if layer in never_called:
+            return "is never called, since MultiheadAttention multiplies by its weight itself"
+        if "forward" in vars(layer) or not has_linear_forward(layer):
+            return "has a forward of its own"
+        if not weights or any(p.dtype not in CASTABLE or is_quantized(p) for p in weights):
+            return "has no plain weights in fp32 or half precision"
+        return None
+
+    return {m: obstacle(m) for m in modules if isinstance(m, nn.Linear) or is_conv1d(m)}
+
+
+def _forced(entry: Any, parts: Parts, obstacles: dict[nn.Module, str | None]) -> list[nn.Module]:
+    named = set(parts.named_by(entry, "fp8"))
+    named.update(*(part.modules() for part in list(named) if not isinstance(part, Tensor)))
+    layers = [m for m in obstacles if m in named or not named.isdisjoint(m.parameters())]
+    if taken := [layer for layer in layers if obstacles[layer] is None]:
+        return taken
+    shown = repr(entry) if isinstance(entry, str) else getattr(entry, "__name__", None)
+    problem = f"In fp8, {shown or f'the {type(entry).__name__}'} matches no layer that can use FP8"
+    if layers:
+        name = parts.modules.members[layers[0]]
+        raise ValueError(f"{problem}: {name!r} {obstacles[layers[0]]}. Leave it out of fp8.")
+    raise ValueError(
+        f"{problem}. Name an nn.Linear, a Conv1D of transformers, or a module that holds one."
+    )
+
+
+def _where_it_pays(
+    models: Sequence[nn.Module], obstacles: dict[nn.Module, str | None]
+) -> set[nn.Module]:
+    free = [layer for layer, obstacle in obstacles.items() if obstacle is None]
+    able = {layer for layer in free if hardware.has_fp8(_device_of(layer))}
+    if free and not able:
+        warnings.warn(
+            f"fp8=True took no layer, since {hardware.device_name(_device_of(free[0]))} has no "
+            f"FP8, {_AS_BEFORE} It needs a GPU of compute capability 8.9 or later, with the model "
+            "on it before convert. Layers that you name in fp8 are emulated on any device.",
+            stacklevel=2,
+        )
+    elif not (able := set(filter(_is_large, able)) - find_heads(models, obstacles)):
+        warnings.warn(
+            f"fp8=True took no layer, {_AS_BEFORE} FP8 pays in linear layers of at least "
+            f"{_FEWEST_WEIGHTS:,} weights, whose sides are multiples of {hardware.FP8_TILE} and "
+            f"at least {_SHORTEST_SIDE:,}. The output head and keep_fp32 are left out. To force "
+            "the choice, pass modules, classes or patterns.",
+            stacklevel=2,
+        )
+    return able
+
+
+def _is_large(layer: Any) -> bool:
+    # A Linear's weight may be parametrized, and reading it may then change the layer.
+    sides = layer.weight.shape if is_conv1d(layer) else (layer.in_features, layer.out_features)
+    fits = all(side >= _SHORTEST_SIDE and side % hardware.FP8_TILE == 0 for side in sides)
+    return fits and sides[0] * sides[1] >= _FEWEST_WEIGHTS
+
+
+def _device_of(layer: nn.Module) -> torch.device:
+    """On which it computes. FSDP may keep its shards on the host."""
+    p: Any = next(layer.parameters())
+    is_elsewhere = is_dtensor(p) and p.device_mesh.device_type != p.device.type
+    return torch.device(p.device_mesh.device_type if is_elsewhere else p.device)
+
+
+def is_emulated(layer: nn.Module) -> bool:
+    return not hardware.has_fp8(_device_of(layer))
+
+
+def announce(models: Sequence[nn.Module], layers: set[nn.Module]) -> None:
+    """As a warning of the logger, since Python shows nothing milder unless it is told to."""
+    if not layers:
+        return
+    is_first_rank = not is_distributed() or dist.get_rank() == 0
+    emulated = " It is emulated, which is slow: this device has no FP8."
+    _log.log(
+        logging.WARNING if is_first_rank else logging.INFO,
+        "FP8 is on in %s: %s.%s",
+        "1 layer" if len(layers) == 1 else f"{len(layers)} layers",
+        ", ".join(Parts(models).patterns_for(layers)),
+        emulated * any(map(is_emulated, layers)),
+    )
