@@ -160,5 +160,9 @@ def casts_of(module: nn.Module) -> Casts | None:
     return vars(module).get(CASTS)
 
 
+def is_in_fp8(module: nn.Module) -> bool:
+    return (casts_of(module) or Casts()).fp8 is not None
+
+
 def is_island(module: nn.Module) -> bool:
     return (casts_of(module) or Casts()).autocast == torch.float32

@@ -10,7 +10,6 @@ import numpy as np
 import peft
 import pytest
 import torch
-import torchao  # noqa: F401  (without it, gpu-check leaves this file out)
 import transformers
 from fp8_helpers import eager_is_fine, layers_in_fp8, mlp
 from model_helpers import assert_identical, converted

@@ -3,16 +3,19 @@
 import copy
 import inspect
 import io
+from collections import Counter
 from functools import partial
 
 import peft
 import pytest
 import torch
-import torchao  # noqa: F401  (without it, gpu-check leaves this file out)
+import torchao.float8
 import transformers
 from fp8_helpers import E4M3, eager_is_fine, layers_in_fp8, mlp
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from model_helpers import assert_identical, assert_near, converted, flat, gradients
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils import checkpoint
 
 import amp_kit
@@ -219,6 +222,36 @@ def test_one_compiled_graph_serves_any_number_of_rows_on_the_hardwares_path(monk
         assert_identical(outcome(compiled, X[0, :rows]), outcome(model, X[0, :rows]))
     assert len(graphs) == 1
     assert not outcome(compiled, X[0, :0])[2].any()
+
+
+def compiled_work(layer):
+    """On meta tensors: the operators that compute or copy, and the bytes saved for backward."""
+    operators, saved = Counter(), []
+
+    def note(graph, inputs):
+        calls = [node.target for node in graph.graph.nodes if hasattr(node.target, "is_view")]
+        operators.update(str(call) for call in calls if not call.is_view)
+        return make_boxed_func(graph)
+
+    def save(x):
+        saved.append(x.nbytes)
+        return x
+
+    backend = aot_autograd(fw_compiler=note, partition_fn=min_cut_rematerialization_partition)
+    x = torch.empty(2, 64, 32, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    compiled = torch.compile(layer.to("meta"), backend=backend, fullgraph=True)
+    with torch.autograd.graph.saved_tensors_hooks(save, lambda x: x):
+        out = compiled(x)
+    out.backward(torch.empty_like(out))
+    return operators, sum(saved)
+
+
+@pytest.mark.parametrize(("trained", "products"), [(True, 3), (False, 2)])
+def test_compiled_it_does_what_torchaos_own_layer_does_and_no_more(trained, products):
+    plain = nn.Linear(32, 48, dtype=torch.bfloat16).requires_grad_(trained)
+    expected = compiled_work(torchao.float8.convert_to_float8_training(copy.deepcopy(plain)))
+    assert expected[0]["aten._scaled_mm.default"] == products
+    assert compiled_work(amp_kit.convert(plain, fp8=plain, output_fp32=False)[0]) == expected
 
 
 def language_model(kind):

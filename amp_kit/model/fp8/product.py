@@ -36,11 +36,12 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 def _padded_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Zeros change neither a scale nor a sum."""
     matrix = x.unsqueeze(0).flatten(0, -2)
-    rows, columns = matrix.shape[0], weight.shape[0]
+    left, right = _padded(matrix), _padded(weight)
     settings = _NATIVE if hardware.has_fp8(x.device) else _EMULATED
-    operands = _padded(matrix), _padded(weight).t()
-    result: Tensor = _Product.apply(*operands, *settings)  # type: ignore[no-untyped-call]
-    return result.narrow(0, 0, rows).narrow(1, 0, columns).contiguous().view(*x.shape[:-1], columns)
+    result: Tensor = _Product.apply(left, right.t(), *settings)  # type: ignore[no-untyped-call]
+    if left is not matrix or right is not weight:
+        result = result.narrow(0, 0, matrix.shape[0]).narrow(1, 0, weight.shape[0]).contiguous()
+    return result.view(*x.shape[:-1], weight.shape[0])
 
 
 def _padded(matrix: Tensor) -> Tensor:
