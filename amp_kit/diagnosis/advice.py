@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from amp_kit.diagnosis.findings import Effect
+from amp_kit.diagnosis.fp8 import sort_layers
 from amp_kit.diagnosis.probe import Event, is_leaf
 from amp_kit.diagnosis.rounding import find_cure, is_harmed
 from amp_kit.diagnosis.trials import Options, Trials
@@ -25,13 +26,17 @@ class Fix(NamedTuple):
 
 
 def find_fixes(trials: Trials, present: Options) -> list[Fix]:
-    found = [_without_harm(trials, _in_the_same_dtype(trials, present))]
-    if present.dtype == torch.float16:
+    """They are sought in half, and then get back the FP8 layers that they can bear."""
+    in_half = present.in_half()
+    found = [_without_harm(trials, _in_the_same_dtype(trials, in_half))]
+    is_half_at_fault = found != [in_half]
+    if is_half_at_fault and present.dtype == torch.float16:
         found.append(_without_harm(trials, Options(torch.bfloat16, 1.0)))
-    elif present.dtype == torch.bfloat16:
+    elif is_half_at_fault and present.dtype == torch.bfloat16:
         found.append(_in_fp16(trials))
     pasted = [_as_pasted(trials, each) for each in found if each is not None]
-    return [_as_fix(trials, present, each) for each in pasted if trials.outcome(each).is_sound]
+    whole = [sort_layers(trials, each).options for each in pasted]
+    return [_as_fix(trials, present, each) for each in whole if trials.outcome(each).is_sound]
 
 
 def _as_pasted(trials: Trials, options: Options) -> Options:
@@ -66,6 +71,8 @@ def _as_fix(trials: Trials, present: Options, found: Options) -> Fix:
         options["dtype"] = dtype_name(found.dtype)
     if found.islands:
         options["keep_fp32"] = trials.parts.patterns_for(fp32)
+    if found.fp8 != present.fp8:
+        options["fp8"] = trials.parts.patterns_for(found.fp8) or False
     if not found.cast_inputs:
         options["cast_inputs"] = False
     if found.fp32_grads:

@@ -12,14 +12,15 @@ class Fault(NamedTuple):
 class Culprit(NamedTuple):
     """A place whose rounding does harm."""
 
-    kind: Literal["module", "parameter", "input", "sum"]  # a sum is that of the gradients
+    kind: Literal["module", "parameter", "input", "sum", "fp8"]  # a sum is that of the gradients
     name: str
     cosine: float  # these are against fp32's gradient, with this rounded and the rest cured
     error: float
 
     @property
     def label(self) -> str:
-        return "the sum of the gradients" if self.kind == "sum" else f"{self.kind} {self.name!r}"
+        kind = "FP8 layer" if self.kind == "fp8" else self.kind
+        return "the sum of the gradients" if kind == "sum" else f"{kind} {self.name!r}"
 
 
 class Effect(NamedTuple):

@@ -59,6 +59,7 @@ class Diagnosis:
     error: float
     culprits: list[Culprit]
     effects: list[Effect]  # one for each fix
+    fp8_layers: list[str]
 
     @property
     def loss_gap(self) -> float:
@@ -79,6 +80,7 @@ class Diagnosis:
             "error": _plain(self.error),
             "culprits": _records(self.culprits),
             "effects": _records(self.effects),
+            "fp8_layers": list(self.fp8_layers),
         }
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -104,7 +106,8 @@ class Diagnosis:
         return Group(*parts, *map(Text, self._verdict()))
 
     def _title(self) -> str:
-        run = f"{dtype_name(self.dtype)}, loss scale {_number(self.loss_scale)}"
+        dtypes = dtype_name(self.dtype) + " and FP8" * bool(self.fp8_layers)
+        run = f"{dtypes}, loss scale {_number(self.loss_scale)}"
         if not math.isfinite(self.loss_gap + self.error):
             return f"{run}, loss {self.loss:.5g}"
         loss = f"loss {self.loss:.5g} ({self.loss_gap:+.2g} from fp32's)"
@@ -113,7 +116,7 @@ class Diagnosis:
 
     def _table(self) -> Table:
         table = _new_table(["module", "type"], ["largest output", "largest gradient", "underflow"])
-        marked = {each.name for each in self.culprits if each.kind == "module"}
+        marked = {each.name for each in self.culprits if each.kind in ("module", "fp8")}
         marked.update(
             [] if self.fault is None or self.fault.module is None else [self.fault.module]
         )
@@ -121,7 +124,7 @@ class Diagnosis:
             at_fault = row.name in marked
             table.add_row(
                 Text(row.label + " <--" * at_fault),
-                Text(row.kind + " (fp32)" * row.fp32),
+                Text(row.kind + " (fp32)" * row.fp32 + " (FP8)" * (row.name in self.fp8_layers)),
                 *("" if x is None else f"{x:.3g}" for x in (row.output, row.gradient)),
                 "" if row.underflow is None else f"{row.underflow:.1%}",
                 style="bold red" if at_fault else None,
@@ -142,9 +145,10 @@ class Diagnosis:
             return
         places = {None: "the loss", "": "the model's own forward"}
         place = places.get(fault.module, repr(fault.module))
+        is_fp8s = any(each.kind == "fp8" for each in self.culprits)
         yield _SENTENCES[fault.cause].format(
             stage=fault.stage,
-            dtype=dtype_name(self.dtype),
+            dtype="FP8" if is_fp8s else dtype_name(self.dtype),
             place=self.culprits[0].label if self.culprits else place,
         )
         if self.fixes:

@@ -11,6 +11,7 @@ from amp_kit import _checks
 from amp_kit.convert import as_list
 from amp_kit.diagnosis.advice import FIRST_DYNAMIC_SCALE, find_fixes
 from amp_kit.diagnosis.findings import Culprit, Fault, Row
+from amp_kit.diagnosis.fp8 import is_harmed_by_fp8, sort_layers
 from amp_kit.diagnosis.passes import Closure
 from amp_kit.diagnosis.probe import Event, Layer
 from amp_kit.diagnosis.report import Diagnosis
@@ -58,11 +59,14 @@ def diagnose(
     else:
         scale = FIRST_DYNAMIC_SCALE if half == torch.float16 else 1.0
     trials = Trials(models, closure, converted and own != torch.float32)
-    present = Options(half, scale)
+    present = Options(half, scale, fp8=frozenset(trials.fp8_layers))
     outcome, fault = trials.outcome(present), _fault_of_range(trials, present)
     culprits: list[Culprit] = []
-    if fault is None and is_harmed(trials, present):
-        fault, culprits = _fault_of_rounding(trials, present)
+    if fault is None and is_harmed(trials, present.in_half()):
+        fault, culprits = _fault_of_rounding(trials, present.in_half())
+    elif fault is None and is_harmed_by_fp8(trials, present):
+        culprits = sort_layers(trials, present.in_half()).culprits
+        fault = Fault("rounding", "forward", culprits[0].name)
     fixes = find_fixes(trials, present) if fault is not None and trials.reference.finite else []
     agreement = trials.agreement(present)
     is_known = fault is not None or not agreement.is_harmed or trials.is_repeatable
@@ -82,6 +86,7 @@ def diagnose(
         error=agreement.error if is_known else math.nan,
         culprits=culprits,
         effects=[fix.effect for fix in fixes],
+        fp8_layers=[trials.names[layer] for layer in trials.fp8_layers],
     )
 
 

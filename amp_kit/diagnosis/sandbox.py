@@ -4,7 +4,7 @@ import contextlib
 import copy
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import forward
 from amp_kit.model.casts import Casts, casts_of
 from amp_kit.model.conversion import convert_forwards, own_input_dtype
+from amp_kit.model.fp8.layers import Fp8
 from amp_kit.model.islands import Islands, find_islands
 from amp_kit.model.operands import Operands
 from amp_kit.model.weights import cast_weights, plan_casts
@@ -62,6 +63,13 @@ def _isolate(
         attributes["forward"] = module.module  # so that one rank can do this alone
     elif (casts := casts_of(module)) is not None:
         forward.install(module, replace(casts, guard=None))
+
+
+def set_fp8(layers: list[nn.Module], chosen: Container[nn.Module], dtype: torch.dtype) -> None:
+    """Inside a sandbox: of these layers, only the chosen ones are in FP8."""
+    for layer in layers:
+        fp8 = Fp8(in_fp32=dtype == torch.float32, warns=False) if layer in chosen else None
+        forward.install(layer, replace(casts_of(layer) or Casts(), fp8=fp8))
 
 
 def stop_watching_inputs(models: Sequence[nn.Module]) -> None:

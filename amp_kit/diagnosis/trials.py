@@ -15,9 +15,15 @@ from amp_kit.diagnosis.draws import Draws
 from amp_kit.diagnosis.inputs import Inputs
 from amp_kit.diagnosis.passes import Closure, Passes
 from amp_kit.diagnosis.probe import LOWEST, Event, Layer, Probe, Trace
-from amp_kit.diagnosis.sandbox import pretend_converted, recast, sandbox, stop_watching_inputs
+from amp_kit.diagnosis.sandbox import (
+    pretend_converted,
+    recast,
+    sandbox,
+    set_fp8,
+    stop_watching_inputs,
+)
 from amp_kit.formats import HALF_DTYPES
-from amp_kit.model.casts import casts_of, is_island
+from amp_kit.model.casts import casts_of, is_in_fp8, is_island
 from amp_kit.model.conversion import bare
 from amp_kit.model.islands import Islands, find_islands
 from amp_kit.model.parts import Parts
@@ -40,6 +46,10 @@ class Options:
     cast_inputs: bool = True
     fp32_grads: bool = False
     nudge: float = 0.0
+    fp8: frozenset[nn.Module] = frozenset()  # all the layers that are in FP8
+
+    def in_half(self) -> "Options":
+        return replace(self, fp8=frozenset())
 
 
 _FP32 = Options(torch.float32, 1.0)
@@ -75,6 +85,7 @@ class Trials:
         self.owners = {
             p: m for m in self.parts.modules.members for p in m.parameters(recurse=False)
         }
+        self.fp8_layers = list(filter(is_in_fp8, self.parts.modules.members))
         self._single_weights = self._weights_kept_singly() if converted else set()
         self._has_sums = any(slot.sum.is_kept for slot in map(slot_of, self.owners) if slot)
         self._draws, self._inputs = Draws(), Inputs(self.models)
@@ -143,6 +154,7 @@ class Trials:
             else:
                 kept = {stand_ins[x] if isinstance(x, Tensor) else x for x in islands}
                 pretend_converted(self.models, dtype, kept, options.cast_inputs)
+            set_fp8(self.fp8_layers, options.fp8, dtype)
             stop_watching_inputs(self.models)
             if prepare is not None:
                 prepare()
