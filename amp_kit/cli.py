@@ -49,9 +49,9 @@ def _parser() -> argparse.ArgumentParser:
         "--model",
         action="append",
         default=[],
-        help=f"{', '.join(BUILT_IN)} (default: all), or pkg.module:factory, where factory() "
-        "returns (model, criterion, batches), with None as the criterion if the model returns its "
-        "own loss; may be repeated",
+        help=f"{', '.join(BUILT_IN)} (default: the first three), or pkg.module:factory, where "
+        "factory() returns (model, criterion, batches), with None as the criterion if the model "
+        "returns its own loss; may be repeated",
     )
     bench.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
     bench.add_argument("--dtype", help="bf16 or fp16 (default: what convert picks on the device)")

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from harness import parse, wall_and_host_times
+from harness import judge, parse, wall_and_host_times
 from page import machine
 from steppers import ENTRANTS, Stepper
 from trials import Task, elements, random_tensors
@@ -96,13 +96,6 @@ def _line_up(names: list[str], case: Case, device: torch.device) -> tuple[dict, 
     return steppers, peaks, failed
 
 
-def _judge(name: str, value: float, against: str, target: float | None) -> None:
-    judged = (
-        f" The target of {target}x is {'met' if value >= target else 'MISSED'}." if target else ""
-    )
-    print(f"{name} runs at {value:.2f}x the speed of {against}.{judged}")
-
-
 def _compare(
     heat: Heat, case: Case, wall: dict[str, Timing], bandwidth: float, judged: bool
 ) -> None:
@@ -113,9 +106,9 @@ def _compare(
     for name in filter(wall.__contains__, heat.ours):
         seconds = wall[name].median
         share = ENTRANTS[name].moved * elements(case.shapes) / seconds / bandwidth
-        _judge(name, share, f"a copy, which moves {bandwidth / 1e9:.0f} GB/s", of_copy)
+        judge(name, share, f"a copy, which moves {bandwidth / 1e9:.0f} GB/s", of_copy)
         if fastest:
-            _judge(name, wall[fastest].median / seconds, fastest, of_rival)
+            judge(name, wall[fastest].median / seconds, fastest, of_rival)
 
 
 def measure(heat: Heat, names: list[str], case: Case, device: torch.device, rounds: int) -> bool:

@@ -1,4 +1,4 @@
-"""What the scripts here share: their two common options, and their two clocks."""
+"""What the scripts here share: their two common options, their two clocks, and a verdict."""
 
 import argparse
 from collections.abc import Callable, Mapping
@@ -31,3 +31,10 @@ def wall_and_host_times(
     wall = interleave(tasks, repeat(calls, rounds), device)
     waits = dict.fromkeys(tasks, partial(synchronize, device))
     return wall, interleave(tasks, repeat(1, rounds), torch.device("cpu"), waits)
+
+
+def judge(name: str, value: float, against: str, target: float | None) -> None:
+    judged = (
+        f" The target of {target}x is {'met' if value >= target else 'MISSED'}." if target else ""
+    )
+    print(f"{name} runs at {value:.2f}x the speed of {against}.{judged}")

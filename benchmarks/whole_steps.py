@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 import transformers
-from harness import parse, wall_and_host_times
+from harness import judge, parse, wall_and_host_times
 from page import machine
 from torch import Tensor, nn
 
@@ -28,12 +28,12 @@ Batch = dict[str, Tensor]
 Step = Callable[[], Tensor]
 
 
-def _sizes(tiny: bool, **full: int) -> dict[str, int]:
+def sizes_of(tiny: bool, **full: int) -> dict[str, int]:
     small = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
     return small | {"num_attention_heads": 2, "vocab_size": 32} if tiny else full
 
 
-def _text(model: nn.Module, tiny: bool, *shape: int) -> tuple[nn.Module, Batch]:
+def with_text(model: nn.Module, tiny: bool, *shape: int) -> tuple[nn.Module, Batch]:
     tokens = torch.randint(1, model.config.vocab_size, (2, 8) if tiny else shape)
     return model, {"input_ids": tokens, "labels": tokens}
 
@@ -44,16 +44,16 @@ def _images(tiny: bool, count: int) -> Batch:
 
 
 def bert(tiny: bool) -> tuple[nn.Module, Batch]:
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(**_sizes(tiny)))
-    _, batch = _text(model, tiny, 32, 128)
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes_of(tiny)))
+    _, batch = with_text(model, tiny, 32, 128)
     return model, batch | {"labels": batch["labels"][:, 0] % 2}
 
 
 def llama(tiny: bool, length: int = 2048) -> tuple[nn.Module, Batch]:
     full = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16}
-    sizes = _sizes(tiny, **full, num_attention_heads=16)
+    sizes = sizes_of(tiny, **full, num_attention_heads=16)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **sizes))
-    return _text(model, tiny, 2, length)
+    return with_text(model, tiny, 2, length)
 
 
 def lora(tiny: bool) -> tuple[nn.Module, Batch]:
@@ -66,11 +66,13 @@ def lora(tiny: bool) -> tuple[nn.Module, Batch]:
 def gpt2(tiny: bool) -> tuple[nn.Module, Batch]:
     sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 32} if tiny else {}
     config = transformers.GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **sizes)
-    return _text(transformers.GPT2LMHeadModel(config), tiny, 8, 1024)
+    return with_text(transformers.GPT2LMHeadModel(config), tiny, 8, 1024)
 
 
 def vit(tiny: bool) -> tuple[nn.Module, Batch]:
-    config = transformers.ViTConfig(image_size=32 if tiny else 224, num_labels=1000, **_sizes(tiny))
+    config = transformers.ViTConfig(
+        image_size=32 if tiny else 224, num_labels=1000, **sizes_of(tiny)
+    )
     return transformers.ViTForImageClassification(config), _images(tiny, 64)
 
 
@@ -129,10 +131,12 @@ def all_bf16(model: nn.Module, batch: Batch) -> Step:
     return _torch_step(model.bfloat16(), batch, contextlib.nullcontext)
 
 
-def ours(model: nn.Module, batch: Batch) -> Step:
+def ours(model: nn.Module, batch: Batch, **options: object) -> Step:
     inner = torch.optim.AdamW(_trained(model), RATE)
     with mock.patch.dict(os.environ, AMP_KIT_WIDEN="0"):  # so that a rehearsal takes a GPU's path
-        _, optimizer, _ = amp_kit.convert(model, inner, dtype="bf16", max_skipped_steps=1)
+        _, optimizer, _ = amp_kit.convert(
+            model, inner, dtype="bf16", max_skipped_steps=1, **options
+        )
 
     def step() -> Tensor:
         loss = model(**batch).loss
@@ -157,9 +161,10 @@ def warmed_up(prepare: Callable, case: Case, device: torch.device, tiny: bool) -
     return step, first
 
 
-def measure(case: Case, device: torch.device, rounds: int, tiny: bool) -> None:
+def race(contenders: dict, case: Case, device: torch.device, rounds: int, tiny: bool) -> dict:
+    """Prints the table, and returns each contender's wall time."""
     steps, first, peaks = {}, {}, {}
-    for name, prepare in CONTENDERS.items():
+    for name, prepare in contenders.items():
         work = partial(warmed_up, prepare, case, device, tiny)
         (steps[name], first[name]), peaks[name] = measure_peak(work, device)
     for name, loss in first.items():
@@ -172,10 +177,13 @@ def measure(case: Case, device: torch.device, rounds: int, tiny: bool) -> None:
         times = f"{milliseconds(wall[name].median):>9}{wall[name].spread:>14}"
         times += f"{milliseconds(host[name].median):>9}"
         print(f"{name:24}{times}{peaks[name] / 1e6:9.0f}{step().item():11.3f}")
-    gain, judged = wall[AUTOCAST].median / wall[OURS].median, ""
-    if device.type == "cuda" and not tiny:
-        judged = f" The target of {case.speed}x is {'met' if gain >= case.speed else 'MISSED'}."
-    print(f"amp_kit runs at {gain:.2f}x the speed of autocast.{judged}")
+    return {name: timing.median for name, timing in wall.items()}
+
+
+def measure(case: Case, device: torch.device, rounds: int, tiny: bool) -> None:
+    wall = race(CONTENDERS, case, device, rounds, tiny)
+    target = case.speed if device.type == "cuda" and not tiny else None
+    judge(OURS, wall[AUTOCAST] / wall[OURS], "autocast", target)
 
 
 def report(device: torch.device, cases: dict[str, Case], rounds: int, tiny: bool) -> None:

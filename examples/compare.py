@@ -1,6 +1,7 @@
 """Trains one task in several precisions, from the same weights and batches, and prints a table."""
 
 import argparse
+import importlib.util
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -38,6 +39,9 @@ ROWS: dict[str, torch.dtype | dict[str, object]] = {
         for masters in ("fp32", "split", "split8", "stochastic")
     },
 }
+# It needs torchao. These layers are too small to gain, so all but the head are forced.
+if importlib.util.find_spec("torchao"):
+    ROWS["fp8"] = {"dtype": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ def train(task: Task, row: str, steps: int, seed: int) -> tuple[float, float]:
     criterion = nn.CrossEntropyLoss(label_smoothing=task.label_smoothing)
 
     options = ROWS[row]
+    if row == "fp8":
+        options = options | {"fp8": [x for x in model.modules() if isinstance(x, nn.Linear)][:-1]}
     plain = isinstance(options, torch.dtype)
     if plain:
         model.to(options)

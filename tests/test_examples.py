@@ -37,6 +37,8 @@ def test_every_mode_trains_digits_as_fp32_does(example):
     losses = example("digits.py", "--steps=200")
     assert losses["fp32"] < 0.4  # guessing gives 2.3
     assert_matches_fp32(losses, ["O0", *ACCURATE, "split", "stochastic", "8 bytes", *LEAN])
+    assert losses["fp8"] == pytest.approx(losses["fp32"], rel=0.04)
+    assert losses["fp8"] != losses["naive bf16"]
     # The task must be one where masters matter, or the check above says little.
     assert losses["plain bf16"] > 1.02 * losses["fp32"]
     assert max(losses["O3 bf16"], losses["O3 fp16"]) < 0.5
@@ -60,7 +62,7 @@ def test_diagnose_raises_no_alarm_early_or_later(name, request, monkeypatch):
 
 @pytest.mark.slow
 def test_text_trains_as_fp32_does(example):
-    rows = ["naive bf16", "naive fp16", "torch fp16", "8 bytes"]  # O1 and O2 give the same bits
+    rows = ["naive bf16", "naive fp16", "torch fp16", "8 bytes", "fp8"]  # O1 and O2 repeat these
     losses = example("text.py", "--steps=80", *(f"--row={row}" for row in rows))
     assert losses["fp32"] < 3.0  # the frequencies of characters alone give about 3.1
     assert_matches_fp32(losses, rows)

@@ -116,6 +116,13 @@ def outside_compile(function: _F) -> _F:
     return cast(_F, torch._compile._disable_dynamo(function))
 
 
+def compiling_afresh(models: int) -> Any:
+    """A context in which this many models may each have the usual number of graphs."""
+    torch.compiler.reset()
+    config: Any = torch._dynamo.config
+    return config.patch(recompile_limit=models * config.recompile_limit)
+
+
 def constant_when_compiled(function: _F) -> _F:
     """`torch.compiler.assume_constant_result`, likewise."""
     vars(function)["_dynamo_marked_constant"] = True

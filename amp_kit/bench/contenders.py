@@ -21,6 +21,7 @@ class Contender:
     name: str
     prepare: Callable[[nn.Module, Criterion | None, Recipe], PlainLoop]
     converts: bool = False
+    in_fp8: bool = False
 
 
 # Another mode is one more row of options.

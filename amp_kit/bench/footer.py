@@ -20,6 +20,8 @@ def recipe_notes(setup: dict[str, Any], races: Sequence[Race]) -> list[str]:
     if setup["options"]:
         options = ", ".join(f"{name}={_text(value)}" for name, value in setup["options"].items())
         notes.append(f"amp_kit: {options}.")
+    if setup["compiled"]:
+        notes.append("All run under torch.compile. Only the rows named fp8 have that option.")
     return notes
 
 

@@ -29,6 +29,9 @@ class PlainLoop:
         self.optimizers: list[Any] = recipe.build_optimizers(model)
         self.needs_closure = len(self.optimizers) == 1 and _needs_closure(self.optimizers[0])
 
+    def compile(self) -> None:
+        self._model = torch.compile(self._model)  # type: ignore[assignment]
+
     def step(self, batch: Batch) -> Tensor:
         """Returns the loss from before the update."""
         losses = []
@@ -132,7 +135,7 @@ class AmpKitLoop(PlainLoop):
     ) -> None:
         super().__init__(model, criterion, recipe)
         options = {"dtype": recipe.dtype, "max_grad_norm": recipe.max_grad_norm, **recipe.options}
-        converted = convert(model, self.optimizers, criterion, **options, **mode)
+        converted = convert(model, self.optimizers, criterion, **options | mode)
         self._model, self.optimizers, self._criterion = converted
         self._reports: list[list[StepReport]] = []  # read at the end: reading waits for the device
 

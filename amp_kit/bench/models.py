@@ -31,17 +31,27 @@ def cnn() -> Parts:
 
 
 def gpt() -> Parts:
-    vocabulary, batch, length = 8192, 4, 128
+    batches = _text(8192, batch=4, length=128)
+    return _GPT(8192, 128, width=768, layers=6, heads=12), nn.CrossEntropyLoss(), batches
+
+
+def wide() -> Parts:
+    """For a GPU with FP8. Its head is as small a part of the work as in a deep model."""
+    batches = _text(2048, batch=4, length=2048)
+    return _GPT(2048, 2048, width=4096, layers=2, heads=32), nn.CrossEntropyLoss(), batches
+
+
+BUILT_IN: dict[str, Callable[[], Parts]] = {"mlp": mlp, "gpt": gpt, "cnn": cnn, "wide": wide}
+USUAL = ("mlp", "gpt", "cnn")
+
+
+def _text(vocabulary: int, batch: int, length: int) -> list[tuple[Tensor, Tensor]]:
     zipf = 1 / torch.arange(1, vocabulary + 1)
     tokens = torch.multinomial(zipf, _BATCHES * batch * (length + 1), replacement=True)
-    batches = [
+    return [
         (text[:, :-1].contiguous(), text[:, 1:].flatten())
         for text in tokens.view(_BATCHES, batch, length + 1)
     ]
-    return _GPT(vocabulary, length, width=768, layers=6, heads=12), nn.CrossEntropyLoss(), batches
-
-
-BUILT_IN: dict[str, Callable[[], Parts]] = {"mlp": mlp, "gpt": gpt, "cnn": cnn}
 
 
 def _noisy_classes(batch: int, shape: tuple[int, ...]) -> list[tuple[Tensor, Tensor]]:

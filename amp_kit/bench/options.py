@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from amp_kit import _checks
 from amp_kit.bench.errors import SetupError, UnknownOptionError
-from amp_kit.bench.values import parse_names, parse_value
+from amp_kit.bench.values import is_word, parse_names, parse_value
 from amp_kit.convert import convert
 
 _DEFAULTS = {
@@ -47,15 +47,16 @@ def parse_options(texts: Iterable[str]) -> dict[str, Any]:
             options[name] = True
         elif not value.strip():
             raise SetupError(f"the option {name} has no value. Write --option {name}=VALUE.")
-        elif _takes_names(name):
-            options[name] = [*options.get(name, ()), *parse_names(value)]
+        elif _takes_names(name) and not (name == "fp8" and is_word(value)):
+            earlier = options.get(name)
+            options[name] = [*(earlier if isinstance(earlier, list) else ()), *parse_names(value)]
         else:
             options[name] = parse_value(value)
     return options
 
 
 def _takes_names(option: str) -> bool:
-    return isinstance(_DEFAULTS[option], tuple)
+    return option in ("keep_fp32", "fp8")
 
 
 def describe_options(options: Mapping[str, Any], models: Sequence[nn.Module]) -> dict[str, Any]:

@@ -4,9 +4,11 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
+from amp_kit import _torch
 from amp_kit.bench.contenders import Contender
 from amp_kit.bench.memory import measure_peak
 from amp_kit.bench.recipe import Recipe
@@ -43,11 +45,14 @@ class _Lane:
             trainer = Trainer(contender, workload, settings.recipe)
             seconds = []
             for _ in range(WARM_UP_STEPS):
-                with trainer.time_limit(limit):
+                with nullcontext() if settings.recipe.compiled else trainer.time_limit(limit):
                     seconds.append(time_calls(trainer.step, 1, device))
             return trainer, seconds
 
         self.name = contender.name
+        # A compiled step cannot be stopped. Only autocast may take minutes, so it is tried eagerly.
+        if settings.recipe.compiled and limit < math.inf and not contender.converts:
+            _try_eagerly(contender, workload, settings.recipe, limit)
         (self.trainer, self.warm_up), self._peak_bytes = measure_peak(warm_up, device)
         self._failure: Unfinished | None = None
 
@@ -68,17 +73,32 @@ class _Lane:
         )
 
 
+def _try_eagerly(contender: Contender, workload: Workload, recipe: Recipe, limit: float) -> None:
+    trainer = Trainer(contender, workload, replace(recipe, compiled=False))
+    with trainer.time_limit(limit):
+        trainer.step()
+
+
 def race(
     workload: Workload, trial: Trial, settings: Settings, show: Callable[[str, float], None]
 ) -> Race:
     """`show` is told what runs next, and the fraction of the race that is done."""
+    is_compiled = settings.recipe.compiled
+    with _torch.compiling_afresh(len(settings.contenders)) if is_compiled else nullcontext():
+        return _race(workload, trial, settings, show)
+
+
+def _race(
+    workload: Workload, trial: Trial, settings: Settings, show: Callable[[str, float], None]
+) -> Race:
     start = time.perf_counter()
     settings = replace(settings, recipe=replace(settings.recipe, fused=trial.fused))
     first, *rivals = settings.contenders
     show(f"warming up {first.name}", 0)
     # An error in the baseline ends the run: it is the workload's own.
     blamed = partial(workload.blamed, "a later step", "Check that every batch suits the model.")
-    with blamed():
+    compiling = workload.blamed("compiling", "With fp8, all must run under torch.compile.")
+    with compiling if settings.recipe.compiled else blamed():
         baseline = _Lane(first, workload, settings, math.inf)
     limit = max(_LIMIT_SHARE * settings.seconds, _LIMIT_BASELINES * min(baseline.warm_up))
     lanes = [baseline]
@@ -92,6 +112,8 @@ def race(
         except Exception as error:
             results[contender.name] = _unfinished(contender.name, error)
 
+    if settings.recipe.compiled:  # the budget is not for the compiler
+        start = time.perf_counter()
     show_timing = partial(show, "timing")
     if settings.steps:
         rounds = _counted_rounds(settings.steps, show_timing)

@@ -16,3 +16,4 @@ class Recipe:
     max_grad_norm: float | None
     options: dict[str, Any]  # the other options of `convert`
     fused: tuple[bool, ...] = ()  # for each optimizer, whether torch has a fused kernel for it
+    compiled: bool = False

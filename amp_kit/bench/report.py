@@ -97,6 +97,7 @@ def _cells(race: Race, result: Finished) -> tuple[str, ...]:
 def _notes(race: Race) -> Iterator[str]:
     if race.trial.departures:
         yield baseline_note(race)
+    yield from dict.fromkeys(fp8.note for fp8 in race.trial.fp8.values())
     for result in race.results:
         if isinstance(result, Unfinished):
             advice = " Use --steps to wait for it." if result.status == "too slow" else ""

@@ -40,6 +40,8 @@ class Race:
     def label(self, result: Finished | Unfinished) -> str:
         """What people read. Programs find a contender by its name, which never changes."""
         is_mixed = result is self.results[0] and self.trial.departures
+        if fp8 := self.trial.fp8.get(result.name):
+            return result.name + fp8.caveat
         return _MIXED_BASELINE if is_mixed else result.name
 
     def throughput(self, result: Finished) -> float:
@@ -66,6 +68,7 @@ class Race:
     def _result_dict(self, result: Finished | Unfinished) -> dict[str, Any]:
         if isinstance(result, Unfinished):
             return {"name": result.name, "status": result.status, "reason": result.reason}
+        fp8 = self.trial.fp8.get(result.name)
         return {
             "name": result.name,
             "label": self.label(result),
@@ -78,4 +81,5 @@ class Race:
             # JSON has no NaN.
             "final_loss": result.final_loss if math.isfinite(result.final_loss) else None,
             "skipped_steps": result.skipped_steps,
+            **({"fp8_layers": list(fp8.layers), "fp8_emulated": fp8.emulated} if fp8 else {}),
         }

@@ -15,7 +15,8 @@ from amp_kit.bench.contenders import choose_contenders
 from amp_kit.bench.devices import borrowed, parse_device
 from amp_kit.bench.environment import check_environment
 from amp_kit.bench.errors import SetupError
-from amp_kit.bench.models import BUILT_IN
+from amp_kit.bench.fp8 import with_fp8_twins
+from amp_kit.bench.models import USUAL
 from amp_kit.bench.optimizers import OptimizerOption, choose_optimizer
 from amp_kit.bench.options import as_data, check_options, describe_options
 from amp_kit.bench.race import WARM_UP_STEPS, Settings, race
@@ -23,7 +24,8 @@ from amp_kit.bench.recipe import Recipe
 from amp_kit.bench.report import Report
 from amp_kit.bench.trial import try_workload
 from amp_kit.bench.workload import Factory, Workload, load_workload
-from amp_kit.model.hardware import default_dtype, device_name, widens
+from amp_kit.model.fp8.choice import is_wanted
+from amp_kit.model.hardware import default_dtype, device_name, has_fp8, widens
 from amp_kit.policy import dtype_name, parse_dtype
 
 DEFAULT_SECONDS = 25.0
@@ -44,8 +46,8 @@ def benchmark(
     """Trains each model in plain fp32, with torch's best recipe and with amp_kit.
 
     Args:
-        models: "mlp", "gpt", "cnn", "pkg.module:factory", or a factory itself: a function
-            without arguments that returns (model, criterion, batches). None: the three built in.
+        models: "mlp", "gpt", "cnn", "wide", "pkg.module:factory", or a factory itself: a function
+            without arguments that returns (model, criterion, batches). None: the first three.
             The criterion is None for a model that returns its own loss.
         device: The GPU if there is one, unless told.
         dtype: "bf16" or "fp16". Unless told, what `convert` picks on that device.
@@ -56,7 +58,7 @@ def benchmark(
         optimizer: A name from torch.optim, a class, or a function from the model or its
             parameters to an optimizer or a list of them. Unless told, AdamW at a rate of 1e-4.
         options: Any option of `convert`. `max_grad_norm` is 1 unless told, and applies to all
-            contenders.
+            contenders. With `fp8`, all are compiled, and amp_kit runs with and without it.
 
     Returns:
         A report to print, or to call `to_dict()` or `plot(path)` on.
@@ -67,10 +69,12 @@ def benchmark(
     device = parse_device(device)
     with borrowed(device):
         recipe = _recipe(device, dtype, optimizer, options)
+        if is_wanted(options.get("fp8")):
+            contenders = tuple(with_fp8_twins(contenders))
         settings = Settings(recipe, seconds, steps, contenders)
         check_environment(device, recipe.dtype)
         # All are loaded and tried first, so that a mistake in the last one does not cost a run.
-        workloads = [load_workload(model, device) for model in models or BUILT_IN]
+        workloads = [load_workload(model, device) for model in models or _usual_models(recipe)]
         check_environment(device, recipe.dtype)  # a factory may have changed it
         with _progress_bar(progress) as bar:
             task = bar.add_task("", total=len(workloads))
@@ -114,9 +118,15 @@ def _recipe(
         usual = None if options.get("release_grads") else _MAX_GRAD_NORM  # which cannot clip
         if (limit := options.pop("max_grad_norm", usual)) is not None:
             limit = _checks.positive("max_grad_norm", limit, allow_inf=True)
+        is_compiled = is_wanted(options.get("fp8"))  # which is slow otherwise
     except (TypeError, ValueError) as error:
         raise SetupError(str(error)) from error
-    return Recipe(device, half, choose_optimizer(optimizer), limit, options)
+    return Recipe(device, half, choose_optimizer(optimizer), limit, options, compiled=is_compiled)
+
+
+def _usual_models(recipe: Recipe) -> Iterable[str]:
+    """FP8 would gain nothing on the small ones."""
+    return ["wide"] if recipe.options.get("fp8") is True and has_fp8(recipe.device) else USUAL
 
 
 def _describe(recipe: Recipe, workloads: list[Workload]) -> dict[str, Any]:
@@ -127,6 +137,7 @@ def _describe(recipe: Recipe, workloads: list[Workload]) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "dtype": dtype_name(recipe.dtype),
         "widened": widens(recipe.device, recipe.dtype),
+        "compiled": recipe.compiled,
         "max_grad_norm": as_data(recipe.max_grad_norm),
         "options": describe_options(recipe.options, [workload.model for workload in workloads]),
     }

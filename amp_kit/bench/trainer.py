@@ -24,6 +24,8 @@ class Trainer:
     def __init__(self, contender: Contender, workload: Workload, recipe: Recipe) -> None:
         self._model, criterion, options = workload.copy_to(recipe.device, recipe.options)
         self._loop = contender.prepare(self._model, criterion, replace(recipe, options=options))
+        if recipe.compiled:
+            self._loop.compile()
         self._batches = workload.batches
         self._device = recipe.device
         self._losses: list[Tensor] = []  # read at the end, so that no step waits for the device

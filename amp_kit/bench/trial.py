@@ -1,10 +1,11 @@
 """Tries a workload on copies that are thrown away, so that a mistake shows before the run."""
 
+import logging
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from amp_kit.bench.batches import Batch
 from amp_kit.bench.contenders import Contender
 from amp_kit.bench.errors import SetupError
+from amp_kit.bench.fp8 import Fp8Use
 from amp_kit.bench.fusing import can_fuse, has_sparse_gradients
 from amp_kit.bench.loops import PlainLoop
 from amp_kit.bench.losses import Criterion, find_loss
@@ -34,6 +36,7 @@ class Trial:
     optimizers: tuple[dict[str, Any], ...]
     fused: tuple[bool, ...]
     departures: tuple[str, ...]  # of the baseline from fp32
+    fp8: Mapping[str, Fp8Use] = field(default_factory=dict)  # by the contender's name
 
 
 def try_workload(
@@ -42,11 +45,13 @@ def try_workload(
     """`steps` is how many the run will take, where that is known."""
     with _without_trace():
         trial = _try_baseline(workload, recipe, workload.batches[:steps])
+        fp8 = {}
         if recipe.options or not recipe.build_optimizers.is_default:
-            for contender in contenders:
-                if contender.converts:
-                    _try_conversion(workload, recipe, contender)
-    return trial
+            for contender in (each for each in contenders if each.converts):
+                model = _try_conversion(workload, recipe, contender)
+                if contender.in_fp8 and model is not None:
+                    fp8[contender.name] = Fp8Use.of(model)
+    return replace(trial, fp8=fp8)
 
 
 @contextmanager
@@ -113,13 +118,26 @@ def _try_batch(
         loss.backward()
 
 
-def _try_conversion(workload: Workload, recipe: Recipe, contender: Contender) -> None:
+def _try_conversion(workload: Workload, recipe: Recipe, contender: Contender) -> nn.Module | None:
     model, criterion, options = workload.copy_to(recipe.device, recipe.options)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the run repeats them
+        with _in_silence():
             contender.prepare(model, criterion, replace(recipe, options=options))
-    except (TypeError, ValueError) as error:
+    except (ImportError, TypeError, ValueError) as error:
         raise SetupError(f"{contender.name} cannot convert {workload.name!r}: {error}") from error
     except Exception:
-        return  # a failure and not a refusal, which the run reports in the contender's row
+        return None  # a failure and not a refusal, which the run reports in the contender's row
+    return model
+
+
+@contextmanager
+def _in_silence() -> Iterator[None]:
+    """The run repeats what a conversion has to say."""
+    log = logging.getLogger("amp_kit")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        log.disabled = was_disabled

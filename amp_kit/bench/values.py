@@ -20,6 +20,11 @@ _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 _IN_BRACKETS = re.compile(r"\[(?![!\d-]+\])(.*)\]|\((.*)\)")
 
 
+def is_word(text: str) -> bool:
+    """For true, false or none."""
+    return text.strip().lower() in _WORDS
+
+
 def parse_value(text: str) -> Any:
     text = text.strip()
     if text.lower() in _WORDS:

@@ -16,7 +16,16 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-PACKAGES = ("torch", "numpy", "cuda-bindings", "pytest", "pytest-xdist", "hypothesis", "rich")
+PACKAGES = (
+    "torch",
+    "numpy",
+    "cuda-bindings",
+    "pytest",
+    "pytest-xdist",
+    "hypothesis",
+    "rich",
+    "torchao",
+)
 PROBE = """
 import torch
 from amp_kit.ops import cpu
@@ -58,6 +67,10 @@ def stages(device):
     yield Stage(
         "race of whole steps", race, 180, lacking("rich") or lacking("transformers"), native
     )
+
+    fp8 = [python, ROOT / "benchmarks" / "fp8.py", *sizes]
+    lacks = lacking("rich") or lacking("transformers") or lacking("torchao")
+    yield Stage("race of FP8 against bf16", fp8, 180, lacks, native)
 
     host = [python, ROOT / "benchmarks" / "peers.py", "--device", device, "--only", "host"]
     host += ["--no-install", "--no-write", "--rounds", "5" if on_gpu else "1"]

@@ -67,3 +67,15 @@ def test_the_race_of_whole_steps_stops_at_a_wrong_loss(whole_steps, monkeypatch)
     monkeypatch.setitem(whole_steps.CONTENDERS, "cheat", lambda *_: lambda: torch.zeros(()))
     with pytest.raises(SystemExit, match="cheat computes another loss"):
         whole_steps.measure(whole_steps.Case(whole_steps.gpt2, 1), torch.device("cpu"), 1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_the_race_of_fp8_compiles_each_contender(whole_steps, capsys, caplog):
+    graphs = []
+    with torch.compiler.set_stance(force_backend=lambda x, _: graphs.append(x) or x.forward):
+        importlib.import_module("fp8").report(torch.device("cpu"), 1, tiny=True)
+    out = capsys.readouterr().out
+    assert len(graphs) == 4 and "FP8 is on in 7 layers" in caplog.text
+    assert "amp_kit fp8 runs at" in out and "x the speed of amp_kit bf16" in out
+    assert "target" not in out
