@@ -12,7 +12,6 @@ from amp_kit._stored import Stored
 from amp_kit._torch import dispatcher
 from amp_kit.model import hardware, regions
 from amp_kit.model.casting import CASTABLE, half_of
-from amp_kit.parallel.shards import is_dtensor
 
 _NOT_COMPILED = (
     "An FP8 layer ran without torch.compile, and is then slower than in half precision, since its "
@@ -43,7 +42,7 @@ def has_linear_forward(module: nn.Module) -> bool:
 
 
 def is_quantized(weight: Tensor) -> bool:
-    return hasattr(weight, "__tensor_flatten__") and not is_dtensor(weight)
+    return hasattr(weight, "__tensor_flatten__") and not _has_mesh(weight)
 
 
 class Fp8(Stored, kind="fp8"):
@@ -85,6 +84,11 @@ class Fp8(Stored, kind="fp8"):
             warnings.warn(_NOT_COMPILED, stacklevel=2)
 
 
+def _has_mesh(x: Tensor) -> bool:
+    """`is_dtensor`, in a form that the compiler of torch 2.10 can follow."""
+    return hasattr(x, "device_mesh")
+
+
 def _is_dense(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
 
@@ -93,6 +97,6 @@ def _can_multiply(x: Tensor, weight: Tensor) -> bool:
     """If not, torch computes the product more exactly, or raises its own error."""
     if _torch.is_jit_tracing() or dispatcher.is_in_transform():
         return False
-    fits = x.dim() > 0 and x.shape[-1] == weight.shape[-1] and is_dtensor(x) == is_dtensor(weight)
+    fits = x.dim() > 0 and x.shape[-1] == weight.shape[-1] and _has_mesh(x) == _has_mesh(weight)
     has_floats = x.dtype in CASTABLE and weight.dtype in CASTABLE
     return fits and has_floats and _is_dense(weight) and not is_quantized(weight)
