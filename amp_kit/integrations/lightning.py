@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,7 +50,9 @@ class AMPPrecision(Precision):
         for name in options.keys() - _OPTIONS:
             raise TypeError(_checks.unknown("option", name, _OPTIONS))
         find_policy(mode, options.get("opt_level"))
-        self._options = {"mode": mode, **options}
+        # A generator, as from module.children(), would serve only the first run.
+        lists = {name: list(x) for name, x in options.items() if isinstance(x, Iterator)}
+        self._options = {"mode": mode, **options, **lists}
         self._borrowed: BorrowedModel | None = None
         self._has_half_weights = False
         self._name_precision(torch.device("cpu"))

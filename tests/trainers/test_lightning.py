@@ -133,6 +133,14 @@ def test_fp8_goes_by_the_whole_modules_names(caplog):
         update(Regression(), plugin("bf16", fp8="0"))
 
 
+def test_an_option_that_is_a_generator_serves_every_run(caplog):
+    module = Regression()
+    runner = trainer(plugin("bf16", fp8=(layer for layer in module.net[:1])))
+    runner.fit(module, batches())
+    runner.validate(module, batches(), verbose=False)
+    assert caplog.text.count("FP8 is on in 1 layer") == 2
+
+
 def test_max_grad_norm_clips_as_the_trainer_would():
     actual = update(Regression(), plugin("fp16", max_grad_norm=0.3))
     assert_follows(actual, update(Regression(), gradient_clip_val=0.3), "fp16")
