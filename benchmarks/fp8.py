@@ -1,6 +1,7 @@
 """Races whole training steps in FP8 against bf16, all compiled, on a Llama of width 4,096."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -18,6 +19,7 @@ from amp_kit.model.hardware import device_name, has_fp8
 
 FP8, BF16, TORCHAO = "amp_kit fp8", "amp_kit bf16", "torchao fp8, autocast"
 TITLE = "Llama, 3 layers of width 4,096, 4 x 2,048"
+NOT_RUN = 77  # the exit status that `make gpu-check` reports so
 
 
 def llama(tiny: bool) -> tuple[nn.Module, Batch]:
@@ -46,7 +48,7 @@ def report(device: torch.device, rounds: int, tiny: bool) -> None:
     print(f"{machine(device)}\ntorchao {torchao.__version__}, median of {rounds} rounds")
     if not tiny and not has_fp8(device):
         print(f"Not run: {device_name(device)} has no FP8.")
-        return
+        sys.exit(NOT_RUN)
     print(f"\n{'A tiny version of: ' if tiny else ''}{TITLE}")
     contenders = {
         FP8: partial(ours, fp8="model.layers" if tiny else True),
@@ -73,6 +75,7 @@ def main() -> None:
         report(args.device, args.rounds, args.tiny)
     except torch.OutOfMemoryError:
         print("Not run: its contenders do not fit in this GPU's memory together.")
+        sys.exit(NOT_RUN)
 
 
 if __name__ == "__main__":

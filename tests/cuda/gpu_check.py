@@ -36,6 +36,7 @@ if not torch.cuda.is_available():
     print("There is no GPU: torch.cuda.is_available() is False.")
 """
 _REPORTED_LINES = 150
+_STATUSES = {0: "passed", 77: "not run: see its output"}
 
 
 class Stage(NamedTuple):
@@ -68,10 +69,6 @@ def stages(device):
         "race of whole steps", race, 180, lacking("rich") or lacking("transformers"), native
     )
 
-    fp8 = [python, ROOT / "benchmarks" / "fp8.py", *sizes]
-    lacks = lacking("rich") or lacking("transformers") or lacking("torchao")
-    yield Stage("race of FP8 against bf16", fp8, 180, lacks, native)
-
     host = [python, ROOT / "benchmarks" / "peers.py", "--device", device, "--only", "host"]
     host += ["--no-install", "--no-write", "--rounds", "5" if on_gpu else "1"]
     yield Stage("host time", host, 60, lacking("rich"))
@@ -99,6 +96,11 @@ def stages(device):
     env = (("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1"), ("OMP_NUM_THREADS", "1"))
     yield Stage("tests", tests, float("inf"), lacking("pytest"), env)
 
+    # Last, since compiling takes long, and must not leave the tests without time.
+    fp8 = [python, ROOT / "benchmarks" / "fp8.py", *sizes]
+    lacks = lacking("rich") or lacking("transformers") or lacking("torchao")
+    yield Stage("race of FP8 against bf16", fp8, 300, lacks, native)
+
 
 def lacking(module):
     return "" if importlib.util.find_spec(module) else f"{module} is not installed"
@@ -118,7 +120,7 @@ def run(stage, deadline):
         )
         try:
             code = process.wait(min(stage.seconds, deadline - start))
-            status = "passed" if code == 0 else f"FAILED: exit status {code}"
+            status = _STATUSES.get(code, f"FAILED: exit status {code}")
         except subprocess.TimeoutExpired:
             status = "FAILED: out of time"
         finally:

@@ -30,8 +30,9 @@ def python(name, code, seconds=120):
         (python("odd", "exit(3)"), 1, "| odd | FAILED: exit status 3"),
         (python("odd", "import signal; signal.pause()", 0.2), 1, "| odd | FAILED: out of time"),
         (Stage("odd", [], 1, lacks="it is not installed"), 0, "Not run: odd."),
+        (python("odd", "exit(77)"), 0, "Not run: odd."),
     ],
-    ids=["passes", "fails", "hangs", "cannot run"],
+    ids=["passes", "fails", "hangs", "cannot run", "declines"],
 )
 def test_the_report_says_what_became_of_each_stage(tmp_path, monkeypatch, stage, status, words):
     monkeypatch.setattr(gpu_check, "PROBE", "")
