@@ -203,6 +203,15 @@ def is_transformed(tensor: Tensor) -> bool:
     return bool(wrapped or torch._is_functional_tensor(tensor))
 
 
+def is_batched(grad: Tensor) -> bool:
+    """As by `is_grads_batched`, which is older than torch.func."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(grad))
+
+
+def is_in_forward_ad() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def is_capturing_graph() -> bool:
     """If so, nothing may wait for the GPU."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import forward
 from amp_kit.model.casts import CASTS, Casts, is_island
+from amp_kit.model.entries import StaysUnfused
 from amp_kit.model.forward import ConvertedFunction
 from amp_kit.model.fp8.layers import Fp8
 from amp_kit.model.hardware import widens
@@ -118,8 +119,16 @@ def convert_forwards(
             is_root = module in roots  # it counts its own forwards
             shared = chosen if is_root else alike.setdefault(chosen, chosen)
             forward.install(module, shared, is_root=is_root)
+    _keep_encoder_layers_unfused(casts, {*islands, *in_fp8})
     flatten_rnns(casts)  # last, since only a converted layer does that in bf16
     return guards
+
+
+def _keep_encoder_layers_unfused(modules: Iterable[nn.Module], special: Islands) -> None:
+    """In `eval()`, their fused path computes with all weights alike."""
+    for layer in (each for each in modules if isinstance(each, nn.TransformerEncoderLayer)):
+        if not special.isdisjoint([*layer.modules(), *layer.parameters()]):
+            layer.register_forward_pre_hook(StaysUnfused())
 
 
 def _needs_entry(module: nn.Module, casts: Casts) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor, float32, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import BaseTorchFunctionMode
 
+from amp_kit._stored import Stored
 from amp_kit._torch import dispatcher
 from amp_kit.model import scope
 from amp_kit.model.casting import Function
@@ -96,6 +97,13 @@ def enter_override(module: nn.Module, override: Function, /, *args: Any, **kwarg
         return override(*args, **kwargs)
     with _unfused(module):
         return casts.run(module, override, args, kwargs)
+
+
+class StaysUnfused(Stored, kind="stays unfused"):
+    """A hook. torch.compile takes an encoder layer's fused path unless the layer has one."""
+
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        pass
 
 
 def _unfused(module: nn.Module) -> Any:

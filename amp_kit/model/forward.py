@@ -24,7 +24,7 @@ _BEFORE_SCRIPTING = "__prepare_scriptable__"
 
 def install(module: nn.Module, casts: Casts, *, is_root: bool = False) -> None:
     attributes = vars(module)
-    forward = Forward(module, _override_of(module))
+    forward = Forward(module, override_of(module))
     attributes.update({CASTS: casts, _torch.REPLICATE: forward.replicate})
     attributes[_BEFORE_SCRIPTING] = forward.refuse_scripting
     attributes.pop("forward", None)  # pickle must meet it after those; see `Forward.__setstate__`
@@ -54,7 +54,7 @@ def _is_ours(forward: Any) -> bool:
     return isinstance(forward, Forward)
 
 
-def _override_of(module: nn.Module) -> Function | None:
+def override_of(module: nn.Module) -> Function | None:
     """The forward, if it was set on the instance, or is a static or a class method."""
     forward = vars(module).get("forward")
     if forward is not None:

@@ -119,6 +119,10 @@ def named(*names):
         ("a Head.0 Head.1 b", "Head.0 Head.1"),
         ("net.classifier a value_head", "net.classifier value_head"),
         ("blocks.0.heads.0 blocks.0.multi_head_attn.out fc", "fc"),
+        ("layers.0.output output value_head", "output value_head"),
+        ("output layers.0 layers.1", "output"),
+        ("policy.a policy.output ref.a ref.output", "policy.output ref.output"),
+        ("classifier.layers.0.up classifier.layers.1.up classifier.fc", "classifier.fc"),
         ("a fc.base_layer fc.lora_A.default", "fc.base_layer"),
     ],
 )
@@ -128,9 +132,24 @@ def test_the_head_is_found_by_its_name_or_its_place(names, heads, small_layers_p
 
 
 def test_a_layer_that_is_tied_to_an_embedding_is_the_head(small_layers_pay):
-    model = named("out", "a", "b").append(nn.Embedding(32, 32))
-    model.out.weight = model[-1].weight
-    assert layers_in_fp8(amp_kit.convert(model, fp8=True)[0]) == ["a", "b"]
+    model = nn.Sequential(*mlp(32, 32, 32, 32)[::2], nn.Embedding(32, 32))
+    model[0].weight = model[-1].weight
+    assert layers_in_fp8(amp_kit.convert(model, fp8=True)[0]) == ["1", "2"]
+
+
+def test_so_is_one_outside_the_blocks_that_scores_the_vocabulary(small_layers_pay):
+    model = named("scores", "blocks.0", "blocks.1").append(nn.Embedding(32, 8))
+    assert layers_in_fp8(amp_kit.convert(model, fp8=True)[0]) == ["blocks.0", "blocks.1"]
+
+
+def test_a_frozen_layer_that_two_models_share_does_not_leave_fp8_in_silence():
+    shared = nn.Linear(4, 4).requires_grad_(False)
+    first, second = (nn.Sequential(shared, nn.Linear(4, 4)) for _ in range(2))
+    amp_kit.convert(first, fp8="0")
+    with pytest.raises(ValueError, match="'0' is shared with a model that runs it in FP8"):
+        amp_kit.convert(second)
+    amp_kit.convert(second, fp8="0")
+    assert layers_in_fp8(first) == layers_in_fp8(second) == ["0"]
 
 
 def test_each_of_several_models_has_a_head(small_layers_pay):
@@ -156,7 +175,7 @@ def test_so_does_a_model_with_no_large_layer(fp8_gpu):
 
 
 def test_so_does_one_whose_large_layers_are_kept(small_layers_pay):
-    check_trains_as_before("took no layer", keep_fp32="0.weight")
+    check_trains_as_before("took no layer.*'0' is kept in fp32", keep_fp32="0.weight")
 
 
 def test_so_does_an_empty_list():
@@ -235,6 +254,7 @@ def test_a_class_passes_over_layers_that_cannot_use_fp8(said):
     ("entry", "error", "words"),
     [
         ("frist", ValueError, "The fp8 pattern 'frist' matches no module.*Did you mean 'first'"),
+        ("", ValueError, "is ambiguous"),
         ("conv", ValueError, "'conv' matches no layer that can use FP8. Name an nn.Linear"),
         (nn.LSTM, ValueError, "LSTM matches no layer"),
         (nn.Linear(2, 2), ValueError, "fp8 holds a Linear that is not part of the model"),
@@ -253,6 +273,11 @@ def test_an_entry_that_matches_nothing_is_refused_before_any_change(entry, error
         converted(model, fp8=["first", entry], keep_fp32="kept")
     assert_identical(model.state_dict(), before)
     assert not said() and not layers_in_fp8(nn.Sequential(model.first))
+
+
+def test_a_dict_is_refused_since_its_values_would_be_ignored():
+    with pytest.raises(TypeError, match="takes no dict"):
+        converted(mlp(), fp8={"0": True, "2": False})
 
 
 @pytest.mark.parametrize("fp8", [True, "0"])

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from model_helpers import Custom, assert_identical, assert_near, converted, gradients
 from torch import nn
+from torch.autograd import forward_ad
 
 import amp_kit
 from amp_kit.model import hardware
@@ -249,16 +251,42 @@ def test_a_gradient_penalty_has_its_gradient(device):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("how", ["vmap", "jit.trace", "jagged"])
+@pytest.mark.parametrize("how", ["vmap", "jit.trace", "jagged", "dual"])
 def test_what_torchao_cannot_follow_is_computed_in_half(how):
     def run(layer):
         x = torch.randn(4, 3, 16, generator=torch.Generator().manual_seed(2)).bfloat16()
         if how == "jagged":
             return layer(torch.nested.nested_tensor([x[0], x[1, :2]], layout=torch.jagged)).values()
+        if how == "dual":
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.flip(0)))).tangent
         return torch.vmap(layer)(x) if how == "vmap" else torch.jit.trace(layer, x[:1])(x)
 
     expected = run(converted(mlp(16, 8))[0])
     assert_identical(run(converted(mlp(16, 8), fp8="*")[0]), expected)
+
+
+@pytest.mark.parametrize("how", ["is_grads_batched", "vmap"])
+def test_so_are_batches_of_gradients(how):
+    layer, x = linear((16, 16)), torch.randn(1, 16, requires_grad=True)
+    rows = partial(torch.autograd.grad, layer(x), x, is_grads_batched=how != "vmap")
+    (jacobian,) = (torch.vmap(rows) if how == "vmap" else rows)(torch.eye(16, dtype=BF16)[:, None])
+    assert_identical(jacobian[:, 0], layer.weight.float())
+
+
+@pytest.mark.parametrize("frozen", ["weight", "input"])
+def test_what_only_an_unneeded_gradient_takes_is_neither_saved_nor_computed(frozen, unemulated):
+    layer = linear((16, 16)).requires_grad_(frozen != "weight")
+    x, grad = torch.randn(2, 16, 16, dtype=BF16).unbind()
+    x = x.clone().requires_grad_(frozen != "input")
+    trained = x if frozen == "weight" else layer.weight
+    expected = expected_products(x, layer.weight, grad)[1 if frozen == "weight" else 2]
+    out = layer(x)
+    trained.detach().zero_()  # as `h += frozen(h)` writes to the input
+    with Operators() as seen:
+        out.backward(grad)
+    assert len(seen.products) == 1
+    assert_rounded_once(trained.grad, expected, BF16)
 
 
 @pytest.mark.parametrize("width", [9, 11])

@@ -249,9 +249,10 @@ def compiled_work(layer):
 @pytest.mark.parametrize(("trained", "products"), [(True, 3), (False, 2)])
 def test_compiled_it_does_what_torchaos_own_layer_does_and_no_more(trained, products):
     plain = nn.Linear(32, 48, dtype=torch.bfloat16).requires_grad_(trained)
-    expected = compiled_work(torchao.float8.convert_to_float8_training(copy.deepcopy(plain)))
-    assert expected[0]["aten._scaled_mm.default"] == products
-    assert compiled_work(amp_kit.convert(plain, fp8=plain, output_fp32=False)[0]) == expected
+    theirs, size = compiled_work(torchao.float8.convert_to_float8_training(copy.deepcopy(plain)))
+    ours, our_size = compiled_work(amp_kit.convert(plain, fp8=plain, output_fp32=False)[0])
+    assert ours["aten._scaled_mm.default"] == theirs["aten._scaled_mm.default"] == products
+    assert ours <= theirs and our_size == size
 
 
 def language_model(kind):
@@ -275,6 +276,21 @@ def test_language_models_get_fp32s_gradients(kind, fp8, mode, device):
         each(input_ids=tokens, labels=tokens).loss.backward()
     assert len(layers_in_fp8(model)) == (4 if kind == "gpt2" else 7)
     assert_near(gradients(model), gradients(plain), E4M3, 1)
+
+
+@pytest.mark.parametrize("kind", ["transposed", "fused in eval"])
+@pytest.mark.parametrize("mode", ["naive", "torch"])
+def test_compiling_leaves_no_layer_out_of_fp8(kind, mode):
+    model = nn.TransformerEncoderLayer(12, 2, 32, batch_first=True)
+    if kind == "transposed":
+        model = nn.Sequential(*(transformers.Conv1D(12, 12) for _ in range(2)))
+    graphs = []
+    converted(model.eval(), fp8="*", mode=mode)
+    with torch.no_grad():
+        actual, expected = torch.compile(model, **compiled_graphs(graphs))(X), model(X)
+    # Compiled, the encoder's attention takes torch's fused kernel, which rounds at other places.
+    assert_near(actual, expected, torch.bfloat16, roundings=0 if kind == "transposed" else 2)
+    assert sum("fp8" in getattr(x.target, "__module__", "") for x in graphs[0].graph.nodes) == 2
 
 
 def test_adapters_that_are_added_later_leave_a_layer_in_fp8():

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from amp_kit import _checks
 from amp_kit.model import hardware
 from amp_kit.model.casting import CASTABLE
+from amp_kit.model.casts import is_in_fp8
+from amp_kit.model.forward import override_of
 from amp_kit.model.fp8.heads import find_heads
 from amp_kit.model.fp8.layers import has_linear_forward, is_conv1d, is_quantized, load_product
 from amp_kit.model.islands import Islands
@@ -36,13 +38,24 @@ def is_wanted(fp8: Fp8Option) -> bool:
 
 def choose_layers(models: Sequence[nn.Module], fp8: Fp8Option, islands: Islands) -> set[nn.Module]:
     """Changes nothing."""
-    if not is_wanted(fp8):
-        return set()
+    chosen = _choose(models, fp8, islands) if is_wanted(fp8) else set()
+    for name, module in (pair for model in models for pair in model.named_modules()):
+        if module not in chosen and is_in_fp8(module):
+            raise ValueError(
+                f"{name!r} is shared with a model that runs it in FP8, and a layer has one "
+                "precision. Name it in fp8 here too, or give this model a copy of it."
+            )
+    return chosen
+
+
+def _choose(models: Sequence[nn.Module], fp8: Fp8Option, islands: Islands) -> set[nn.Module]:
+    if isinstance(fp8, Mapping):
+        raise TypeError("fp8 takes no dict. Pass True, or a list of the layers to run in FP8.")
     load_product()
     parts = Parts(models)
     obstacles = _linear_layers(parts, islands)
     if isinstance(fp8, _FLAGS):
-        return _where_it_pays(models, obstacles)
+        return _where_it_pays(models, parts, obstacles)
     if not (entries := entries_of(fp8)):
         warnings.warn(f"The list in fp8 is empty, {_AS_BEFORE}", stacklevel=2)
     return {layer for entry in entries for layer in _forced(entry, parts, obstacles)}
@@ -59,7 +72,7 @@ def _linear_layers(parts: Parts, islands: Islands) -> dict[nn.Module, str | None
             return "is kept in fp32"
         if layer in never_called:
             return "is never called, since MultiheadAttention multiplies by its weight itself"
-        if "forward" in vars(layer) or not has_linear_forward(layer):
+        if override_of(layer) is not None or not has_linear_forward(layer):
             return "has a forward of its own"
         if not weights or any(p.dtype not in CASTABLE or is_quantized(p) for p in weights):
             return "has no plain weights in fp32 or half precision"
@@ -69,6 +82,10 @@ def _linear_layers(parts: Parts, islands: Islands) -> dict[nn.Module, str | None
 
 
 def _forced(entry: Any, parts: Parts, obstacles: dict[nn.Module, str | None]) -> list[nn.Module]:
+    if isinstance(entry, str) and not entry:
+        raise ValueError(
+            'The fp8 pattern "" is ambiguous. Pass False for no layer, or "*" for all.'
+        )
     named = set(parts.named_by(entry, "fp8"))
     named.update(*(part.modules() for part in list(named) if not isinstance(part, Tensor)))
     layers = [m for m in obstacles if m in named or not named.isdisjoint(m.parameters())]
@@ -85,7 +102,7 @@ def _forced(entry: Any, parts: Parts, obstacles: dict[nn.Module, str | None]) ->
 
 
 def _where_it_pays(
-    models: Sequence[nn.Module], obstacles: dict[nn.Module, str | None]
+    models: Sequence[nn.Module], parts: Parts, obstacles: dict[nn.Module, str | None]
 ) -> set[nn.Module]:
     free = [layer for layer, obstacle in obstacles.items() if obstacle is None]
     able = {layer for layer in free if hardware.has_fp8(_device_of(layer))}
@@ -97,11 +114,13 @@ def _where_it_pays(
             stacklevel=2,
         )
     elif not (able := set(filter(_is_large, able)) - find_heads(models, obstacles)):
+        names = parts.modules.members
+        hindered = [f" {names[x]!r} {why}." for x, why in obstacles.items() if why and _is_large(x)]
         warnings.warn(
             f"fp8=True took no layer, {_AS_BEFORE} FP8 pays in linear layers of at least "
             f"{_FEWEST_WEIGHTS:,} weights, whose sides are multiples of {hardware.FP8_TILE} and "
             f"at least {_SHORTEST_SIDE:,}. The output head and keep_fp32 are left out. To force "
-            "the choice, pass modules, classes or patterns.",
+            f"the choice, pass modules, classes or patterns.{''.join(hindered[:1])}",
             stacklevel=2,
         )
     return able

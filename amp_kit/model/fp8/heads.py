@@ -5,8 +5,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 from torch import nn
 
-# Before any number, since what lies in a numbered block, such as an attention's heads, is no head.
-_NAME_OF_HEAD = re.compile(r"((?!\d+\.)[^.]*\.)*(\w*heads?|classifier|unembed\w*|\w*logits)(\..*)?")
+# What lies in a numbered block, such as an attention's heads or its output, is no head.
+_PART = r"(?!\d+(\.|$))[^.]+"
+_HEAD = r"\w*heads?|\w*logits|classifier|unembed\w*|output(_layer)?|(fc|proj)_out"
+_NAME_OF_HEAD = re.compile(rf"({_PART}\.)*({_HEAD})(\.\d+)?(\.{_PART})*")
+_OUTSIDE_BLOCKS = re.compile(rf"{_PART}(\.{_PART})*")
 
 
 def find_heads(models: Sequence[nn.Module], layers: Collection[nn.Module]) -> set[nn.Module]:
@@ -14,10 +17,19 @@ def find_heads(models: Sequence[nn.Module], layers: Collection[nn.Module]) -> se
     heads: set[nn.Module] = set()
     for model in models:
         names = {module: name for name, module in model.named_modules() if module in layers}
-        found = {layer for layer, name in names.items() if _NAME_OF_HEAD.fullmatch(name.lower())}
+        vocabularies = {x.num_embeddings for x in model.modules() if isinstance(x, nn.Embedding)}
+        found = {
+            layer for layer, name in names.items() if _looks_like_head(layer, name, vocabularies)
+        }
         found.update(module for module in _declared_or_tied(model) if module in layers)
         heads.update(found or [layer for layer, name in names.items() if "lora_" not in name][-1:])
     return heads
+
+
+def _looks_like_head(layer: nn.Module, name: str, vocabularies: set[int]) -> bool:
+    scores_tokens = isinstance(layer, nn.Linear) and layer.out_features in vocabularies
+    is_named_so = _NAME_OF_HEAD.fullmatch(name.lower())
+    return bool(is_named_so or (scores_tokens and _OUTSIDE_BLOCKS.fullmatch(name)))
 
 
 def _declared_or_tied(model: nn.Module) -> Iterator[nn.Module]:

@@ -1,5 +1,6 @@
 """The forward of a linear layer that was chosen for FP8."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -31,10 +32,8 @@ def load_product() -> Callable[[Tensor, Tensor], Tensor]:
 
 def is_conv1d(module: nn.Module) -> bool:
     """The linear layer of transformers' GPT-2, whose weight is transposed."""
-    forward = type(module).forward
-    return getattr(forward, "__qualname__", "") == "Conv1D.forward" and (
-        forward.__module__ == "transformers.pytorch_utils"
-    )
+    defined = sys.modules.get("transformers.pytorch_utils")
+    return defined is not None and type(module).forward is defined.Conv1D.forward
 
 
 def has_linear_forward(module: nn.Module) -> bool:
@@ -61,9 +60,8 @@ class Fp8(Stored, kind="fp8"):
     def forward(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
         if len(given) == 1 and has_linear_forward(layer) and _is_dense(x := given[0]):
-            return self._linear(
-                x, layer.weight.t() if is_conv1d(layer) else layer.weight, layer.bias
-            )
+            weight = layer.weight.t() if is_conv1d(layer) else layer.weight
+            return self._linear(x, weight, layer.bias)
         return type(layer).forward(layer, *args, **kwargs)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -95,7 +93,7 @@ def _is_dense(x: Any) -> bool:
 
 def _can_multiply(x: Tensor, weight: Tensor) -> bool:
     """If not, torch computes the product more exactly, or raises its own error."""
-    if _torch.is_jit_tracing() or dispatcher.is_in_transform():
+    if _torch.is_jit_tracing() or dispatcher.is_in_transform() or _torch.is_in_forward_ad():
         return False
     fits = x.dim() > 0 and x.shape[-1] == weight.shape[-1] and _has_mesh(x) == _has_mesh(weight)
     has_floats = x.dtype in CASTABLE and weight.dtype in CASTABLE
