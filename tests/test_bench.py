@@ -276,7 +276,7 @@ def test_names_stay_text(tmp_path):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        ("resnet", "use mlp, gpt, cnn or pkg.module:factory"),
+        ("resnet", "use mlp, gpt, cnn, wide or pkg.module:factory"),
         (".relative:factory", "unknown model"),
         ("amp_kit.absent:factory", "cannot import 'amp_kit.absent'"),
         ("json:absent", "has no 'absent'"),

@@ -280,11 +280,12 @@ def test_an_unrelated_optimizer_can_still_be_compiled():
     assert weight.tolist() == [0.5] * 3 and graphs
 
 
-def test_an_encoder_in_eval_keeps_its_islands():
+def test_an_encoder_in_eval_keeps_its_islands(monkeypatch):
+    monkeypatch.setenv("AMP_KIT_WIDEN", "0")  # widened, compiled and eager layers round otherwise
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 3, 8)
     converted(model, keep_fp32="*.linear1")
     with torch.no_grad():
-        assert_near(torch.compile(model, **WHOLE)(x), model(x), torch.bfloat16, roundings=2)
+        assert_identical(torch.compile(model, **WHOLE)(x), model(x))
         assert_identical(pickle.loads(pickle.dumps(model))(x), model(x))
     assert not amp_kit.revert(model).layers[0]._forward_pre_hooks

@@ -280,16 +280,15 @@ def test_language_models_get_fp32s_gradients(kind, fp8, mode, device):
 
 @pytest.mark.parametrize("kind", ["transposed", "fused in eval"])
 @pytest.mark.parametrize("mode", ["naive", "torch"])
-def test_compiling_leaves_no_layer_out_of_fp8(kind, mode):
+def test_compiling_leaves_no_layer_out_of_fp8(kind, mode, monkeypatch):
+    monkeypatch.setenv("AMP_KIT_WIDEN", "0")  # widened, compiled and eager layers round otherwise
     model = nn.TransformerEncoderLayer(12, 2, 32, batch_first=True)
     if kind == "transposed":
         model = nn.Sequential(*(transformers.Conv1D(12, 12) for _ in range(2)))
     graphs = []
     converted(model.eval(), fp8="*", mode=mode)
     with torch.no_grad():
-        actual, expected = torch.compile(model, **compiled_graphs(graphs))(X), model(X)
-    # Compiled, the encoder's attention takes torch's fused kernel, which rounds at other places.
-    assert_near(actual, expected, torch.bfloat16, roundings=0 if kind == "transposed" else 2)
+        assert_identical(torch.compile(model, **compiled_graphs(graphs))(X), model(X))
     assert sum("fp8" in getattr(x.target, "__module__", "") for x in graphs[0].graph.nodes) == 2
 
 
