@@ -1,5 +1,6 @@
 """`convert` without an optimizer, `revert`, and a conversion that is interrupted."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -16,6 +17,7 @@ from torch import nn
 
 import amp_kit
 from amp_kit.apex import amp
+from amp_kit.step.passes import bookkeeping
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.:DeprecationWarning")
 
@@ -227,6 +229,10 @@ def interrupt_at(line, function):
         return True
     finally:
         sys.settrace(None)
+        # A trace function can raise between the end of a with block and its lock's release.
+        # The lock would stay with this thread, and a later test's threads would wait for good.
+        with contextlib.suppress(RuntimeError):
+            bookkeeping.release()
     return False
 
 
