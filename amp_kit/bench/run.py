@@ -69,7 +69,7 @@ def benchmark(
     device = parse_device(device)
     with borrowed(device):
         recipe = _recipe(device, dtype, optimizer, options)
-        if is_wanted(options.get("fp8")):
+        if recipe.compiled:  # for fp8
             contenders = tuple(with_fp8_twins(contenders))
         settings = Settings(recipe, seconds, steps, contenders)
         check_environment(device, recipe.dtype)

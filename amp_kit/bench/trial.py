@@ -48,9 +48,9 @@ def try_workload(
         fp8 = {}
         if recipe.options or not recipe.build_optimizers.is_default:
             for contender in (each for each in contenders if each.converts):
-                model = _try_conversion(workload, recipe, contender)
-                if contender.in_fp8 and model is not None:
-                    fp8[contender.name] = Fp8Use.of(model)
+                use = _try_conversion(workload, recipe, contender)
+                if contender.in_fp8 and use is not None:
+                    fp8[contender.name] = use
     return replace(trial, fp8=fp8)
 
 
@@ -118,7 +118,7 @@ def _try_batch(
         loss.backward()
 
 
-def _try_conversion(workload: Workload, recipe: Recipe, contender: Contender) -> nn.Module | None:
+def _try_conversion(workload: Workload, recipe: Recipe, contender: Contender) -> Fp8Use | None:
     model, criterion, options = workload.copy_to(recipe.device, recipe.options)
     try:
         with _in_silence():
@@ -127,7 +127,7 @@ def _try_conversion(workload: Workload, recipe: Recipe, contender: Contender) ->
         raise SetupError(f"{contender.name} cannot convert {workload.name!r}: {error}") from error
     except Exception:
         return None  # a failure and not a refusal, which the run reports in the contender's row
-    return model
+    return Fp8Use.of(model)
 
 
 @contextmanager

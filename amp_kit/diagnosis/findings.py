@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+MOST_CULPRITS = 8  # among the parts of a model
+
 
 class Fault(NamedTuple):
     cause: Literal["overflow", "underflow", "rounding", "input", "weights", "maths"]

@@ -8,14 +8,13 @@ from typing import NamedTuple
 from torch import nn
 
 from amp_kit.diagnosis.agreement import Agreement
-from amp_kit.diagnosis.findings import Culprit
+from amp_kit.diagnosis.findings import MOST_CULPRITS, Culprit
 from amp_kit.diagnosis.trials import Options, Trials
 
 # FP8 never comes as near to fp32 as a cure in half does. Sound language models with all their
 # blocks in FP8 have errors of 0.11 to 0.25.
 _TOLERATED = 0.25
 _RUNS_PER_DOUBLING = 8  # of the number of layers
-_MOST_CULPRITS = 8
 
 
 class Sorting(NamedTuple):
@@ -50,7 +49,7 @@ def sort_layers(trials: Trials, in_half: Options) -> Sorting:
             waiting += [group[len(group) // 2 :], group[: len(group) // 2]]
     culprits = [Culprit("fp8", trials.names[layer], *each) for layer, each in rejected.items()]
     culprits.sort(key=lambda each: -each.error)
-    return Sorting(_nameable(trials, options), culprits[:_MOST_CULPRITS])
+    return Sorting(_nameable(trials, options), culprits[:MOST_CULPRITS])
 
 
 def _nameable(trials: Trials, options: Options) -> Options:

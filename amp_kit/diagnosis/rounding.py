@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from amp_kit.diagnosis.agreement import Agreement
-from amp_kit.diagnosis.findings import Culprit
+from amp_kit.diagnosis.findings import MOST_CULPRITS, Culprit
 from amp_kit.diagnosis.trials import Options, Trials
 
 _INPUTS, _SUMS = "cast_inputs", "fp32_grads"
 Place = nn.Module | Tensor | str
 _RUNS_PER_DOUBLING = 8  # of the model's size
-_MOST_CULPRITS, _MOST_INPUTS = 8, 4
+_MOST_INPUTS = 4
 _SAME_LOSS, _FEW = 0.05, 6
 
 
@@ -168,7 +168,7 @@ def _weight(places: list[Place]) -> int:
 def find_culprits(trials: Trials, present: Options, cure: Cure) -> list[Blame]:
     """The worst comes first."""
     found = []
-    for place in cure.needed[:_MOST_CULPRITS]:
+    for place in cure.needed[:MOST_CULPRITS]:
         if place is not _INPUTS:
             agreement = trials.agreement(_keeping(present, set(cure.needed) - {place}))
             found.append(Blame(_culprit(trials, place, agreement), place))

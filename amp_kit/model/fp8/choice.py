@@ -20,9 +20,10 @@ from amp_kit.model.fp8.layers import has_linear_forward, is_conv1d, is_quantized
 from amp_kit.model.islands import Islands
 from amp_kit.model.parts import Part, Parts, entries_of
 from amp_kit.parallel.groups import is_distributed
-from amp_kit.parallel.shards import is_dtensor
+from amp_kit.parallel.shards import is_offloaded
 
 Fp8Option = bool | Part | Iterable[Part] | None
+Holders = dict[nn.Module | Tensor, list[nn.Module]]  # the linear layers that a part stands for
 
 # The casts grow with a layer's sides, and the gain with their product. On an H100, torchao's
 # feed-forward block is reported to gain from a width of 1,024 on, and to lose at 512.
@@ -58,7 +59,12 @@ def _choose(models: Sequence[nn.Module], fp8: Fp8Option, islands: Islands) -> se
         return _where_it_pays(models, parts, obstacles)
     if not (entries := entries_of(fp8)):
         warnings.warn(f"The list in fp8 is empty, {_AS_BEFORE}", stacklevel=2)
-    return {layer for entry in entries for layer in _forced(entry, parts, obstacles)}
+    holders: Holders = {}
+    for layer in obstacles:
+        holders[layer] = [layer]
+        for p in layer.parameters():
+            holders.setdefault(p, []).append(layer)
+    return {layer for entry in entries for layer in _forced(entry, parts, holders, obstacles)}
 
 
 def _linear_layers(parts: Parts, islands: Islands) -> dict[nn.Module, str | None]:
@@ -81,21 +87,24 @@ def _linear_layers(parts: Parts, islands: Islands) -> dict[nn.Module, str | None
     return {m: obstacle(m) for m in modules if isinstance(m, nn.Linear) or is_conv1d(m)}
 
 
-def _forced(entry: Any, parts: Parts, obstacles: dict[nn.Module, str | None]) -> list[nn.Module]:
+def _forced(
+    entry: Any, parts: Parts, holders: Holders, obstacles: dict[nn.Module, str | None]
+) -> list[nn.Module]:
     if isinstance(entry, str) and not entry:
         raise ValueError(
             'The fp8 pattern "" is ambiguous. Pass False for no layer, or "*" for all.'
         )
     named = set(parts.named_by(entry, "fp8"))
     named.update(*(part.modules() for part in list(named) if not isinstance(part, Tensor)))
-    layers = [m for m in obstacles if m in named or not named.isdisjoint(m.parameters())]
+    layers = {layer for part in named for layer in holders.get(part, ())}
     if taken := [layer for layer in layers if obstacles[layer] is None]:
         return taken
     shown = repr(entry) if isinstance(entry, str) else getattr(entry, "__name__", None)
     problem = f"In fp8, {shown or f'the {type(entry).__name__}'} matches no layer that can use FP8"
     if layers:
-        name = parts.modules.members[layers[0]]
-        raise ValueError(f"{problem}: {name!r} {obstacles[layers[0]]}. Leave it out of fp8.")
+        first = next(layer for layer in obstacles if layer in layers)
+        name = parts.modules.members[first]
+        raise ValueError(f"{problem}: {name!r} {obstacles[first]}. Leave it out of fp8.")
     raise ValueError(
         f"{problem}. Name an nn.Linear, a Conv1D of transformers, or a module that holds one."
     )
@@ -136,8 +145,7 @@ def _is_large(layer: Any) -> bool:
 def _device_of(layer: nn.Module) -> torch.device:
     """On which it computes. FSDP may keep its shards on the host."""
     p: Any = next(layer.parameters())
-    is_elsewhere = is_dtensor(p) and p.device_mesh.device_type != p.device.type
-    return torch.device(p.device_mesh.device_type if is_elsewhere else p.device)
+    return torch.device(p.device_mesh.device_type if is_offloaded(p) else p.device)
 
 
 def is_emulated(layer: nn.Module) -> bool:
