@@ -1,6 +1,5 @@
 """Races whole training steps in FP8 against bf16, all compiled, on a Llama of width 4,096."""
 
-import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 import torch
 import torchao
 import transformers
-from harness import judge, parse
+from harness import gpu_race_parser, judge, parse
 from page import machine
 from torch import nn
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
@@ -66,11 +65,7 @@ def report(device: torch.device, rounds: int, tiny: bool) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--tiny", action="store_true", help="only to try this script")
-    args = parse(parser)
+    args = parse(gpu_race_parser(__doc__))
     try:
         report(args.device, args.rounds, args.tiny)
     except torch.OutOfMemoryError:

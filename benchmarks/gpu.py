@@ -3,7 +3,6 @@
 On a GPU, wall times come from CUDA events.
 """
 
-import argparse
 import gc
 import sys
 import traceback
@@ -12,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from harness import judge, parse, wall_and_host_times
+from harness import gpu_race_parser, judge, parse, wall_and_host_times
 from page import machine
 from steppers import ENTRANTS, Stepper
 from trials import Task, elements, random_tensors
@@ -160,14 +159,11 @@ def report(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser = gpu_race_parser(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument(
         "--entrants", nargs="+", choices=EVERYONE, default=USUAL, help="default: all but torchao"
     )
-    parser.add_argument("--tiny", action="store_true", help="only to try this script")
     args = parse(parser)
     if not any(name.startswith("amp_kit") for name in args.entrants):
         parser.error("--entrants must name one of amp_kit's")

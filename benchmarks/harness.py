@@ -1,4 +1,4 @@
-"""What the scripts here share: their two common options, their two clocks, and a verdict."""
+"""What the scripts here share: their common options, their two clocks, and a verdict."""
 
 import argparse
 from collections.abc import Callable, Mapping
@@ -10,6 +10,14 @@ import torch
 from amp_kit.bench.devices import parse_device, synchronize
 from amp_kit.bench.errors import SetupError
 from amp_kit.bench.timing import Timing, interleave
+
+
+def gpu_race_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--tiny", action="store_true", help="only to try this script")
+    return parser
 
 
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:

@@ -3,7 +3,6 @@
 The models are built from their configurations, so nothing is downloaded.
 """
 
-import argparse
 import contextlib
 import gc
 import os
@@ -14,7 +13,7 @@ from unittest import mock
 
 import torch
 import transformers
-from harness import judge, parse, wall_and_host_times
+from harness import gpu_race_parser, judge, parse, wall_and_host_times
 from page import machine
 from torch import Tensor, nn
 
@@ -201,11 +200,7 @@ def report(device: torch.device, cases: dict[str, Case], rounds: int, tiny: bool
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--tiny", action="store_true", help="only to try this script")
-    args = parse(parser)
+    args = parse(gpu_race_parser(__doc__))
     report(args.device, CASES, args.rounds, args.tiny)
 
 

@@ -91,3 +91,9 @@ def backend(request, monkeypatch):
 def widening(request, monkeypatch):
     monkeypatch.setenv("AMP_KIT_WIDEN", request.param)
     return request.param == "1"
+
+
+@pytest.fixture
+def fp8_gpu(monkeypatch):
+    """Every device takes the path of a GPU with FP8. torch's CPU has a slow `_scaled_mm` too."""
+    monkeypatch.setattr("amp_kit.model.hardware.has_fp8", lambda device: True)

@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.functional import cosine_similarity, mse_loss
 
 import amp_kit
-from amp_kit.model import hardware
 
 X = torch.randn(64, 16, generator=torch.Generator().manual_seed(1))
 MODES = {
@@ -116,8 +115,7 @@ def test_an_overflow_is_charged_to_its_own_layer():
     assert report.fault == ("overflow", "forward", "1.0")
 
 
-def test_its_eager_runs_get_no_warning_and_use_none_up(monkeypatch):
-    monkeypatch.setattr(hardware, "has_fp8", lambda device: True)
+def test_its_eager_runs_get_no_warning_and_use_none_up(fp8_gpu):
     model, opt = converted(network(), fp8="0")
     with warnings.catch_warnings():
         warnings.simplefilter("error")

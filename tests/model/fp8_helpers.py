@@ -1,5 +1,7 @@
 """What FP8 products should give, worked out in float64 and without torchao."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch import nn
@@ -65,6 +67,5 @@ def layers_in_fp8(model):
 
 def mlp(*widths):
     torch.manual_seed(1)
-    widths = widths or (12, 32, 32, 4)
-    pairs = zip(widths, widths[1:], strict=False)  # noqa: RUF007
+    pairs = pairwise(widths or (12, 32, 32, 4))
     return nn.Sequential(*[x for pair in pairs for x in (nn.Linear(*pair), nn.Tanh())][:-1])

@@ -28,11 +28,6 @@ def said(caplog):
 
 
 @pytest.fixture
-def fp8_gpu(monkeypatch):
-    monkeypatch.setattr(hardware, "has_fp8", lambda device: True)
-
-
-@pytest.fixture
 def small_layers_pay(fp8_gpu, monkeypatch):
     monkeypatch.setattr(choice, "_SHORTEST_SIDE", 32)
     monkeypatch.setattr(choice, "_FEWEST_WEIGHTS", 0)

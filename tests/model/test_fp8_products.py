@@ -146,14 +146,8 @@ def test_meta_tensors_do_refuse_what_is_not_padded():
         theirs(torch.empty(5, 32, device="meta")).sum().backward()
 
 
-@pytest.fixture
-def unemulated(monkeypatch):
-    """torch's CPU has a slow `_scaled_mm` too."""
-    monkeypatch.setattr(hardware, "has_fp8", lambda device: True)
-
-
 @pytest.mark.parametrize("mode", ["naive", "torch"])
-def test_the_hardwares_path_gives_the_same_products(mode, half, unemulated):
+def test_the_hardwares_path_gives_the_same_products(mode, half, fp8_gpu):
     with Operators() as seen:
         check_products(linear((10, 24), mode=mode, dtype=half), torch.randn(5, 10), half)
     assert len(seen.products) == 3
@@ -164,7 +158,7 @@ def test_the_hardwares_path_gives_the_same_products(mode, half, unemulated):
 @pytest.mark.parametrize("path", ["the device's", "the hardware's"])
 def test_inductor_gives_them_too_and_clamps_nothing_away(widths, path, device, request):
     if path == "the hardware's" and device.type == "cpu":
-        request.getfixturevalue("unemulated")
+        request.getfixturevalue("fp8_gpu")
     torch.compiler.reset()
     layer = torch.compile(linear(widths, device), fullgraph=True)
     for rows in (32, 5, 21, 0):
@@ -211,7 +205,7 @@ def test_an_inf_or_nan_skips_the_step(place, bad, mode, half, device):
 
 @any_bad
 @any_place
-def test_it_does_on_the_hardwares_path_too(place, bad, unemulated):
+def test_it_does_on_the_hardwares_path_too(place, bad, fp8_gpu):
     check_bad_step_is_skipped(place, bad, "cpu")
 
 
@@ -275,7 +269,7 @@ def test_so_are_batches_of_gradients(how):
 
 
 @pytest.mark.parametrize("frozen", ["weight", "input"])
-def test_what_only_an_unneeded_gradient_takes_is_neither_saved_nor_computed(frozen, unemulated):
+def test_what_only_an_unneeded_gradient_takes_is_neither_saved_nor_computed(frozen, fp8_gpu):
     layer = linear((16, 16)).requires_grad_(frozen != "weight")
     x, grad = torch.randn(2, 16, 16, dtype=BF16).unbind()
     x = x.clone().requires_grad_(frozen != "input")

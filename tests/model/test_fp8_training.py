@@ -19,7 +19,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils import checkpoint
 
 import amp_kit
-from amp_kit.model import hardware
 
 pytestmark = [
     eager_is_fine,
@@ -214,8 +213,7 @@ def test_it_compiles_to_one_graph_with_the_same_bits(part, mode, device):
     assert len(graphs) == 1
 
 
-def test_one_compiled_graph_serves_any_number_of_rows_on_the_hardwares_path(monkeypatch):
-    monkeypatch.setattr(hardware, "has_fp8", lambda device: True)
+def test_one_compiled_graph_serves_any_number_of_rows_on_the_hardwares_path(fp8_gpu):
     model, graphs = converted(mlp(12, 4), fp8="*")[0], []
     compiled = torch.compile(model, dynamic=True, **compiled_graphs(graphs))
     for rows in (5, 16, 33):
