@@ -12,7 +12,7 @@ install: .venv/installed
 # Compiling all of torch and transformers to bytecode takes minutes. Imports cache what they need.
 unexport PYTHONDONTWRITEBYTECODE
 .venv/requirements: requirements-dev.txt
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@
 
