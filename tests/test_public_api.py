@@ -69,11 +69,35 @@ register_promote_function(module, name)
 scale_loss(loss, optimizers, loss_id=0, model=None, delay_unscale=False, delay_overflow_check=False)
 state_dict(destination=None)
 """
+APEX_OPTIMIZERS = """
+FusedAdam(params, lr=0.001, bias_correction=True, betas=(0.9, 0.999), eps=1e-08, adam_w_mode=True,
+    weight_decay=0.0, amsgrad=False, set_grad_none=True, capturable=False, master_weights=False)
+FusedLAMB(params, lr=0.001, bias_correction=True, betas=(0.9, 0.999), eps=1e-06, weight_decay=0.01,
+    amsgrad=False, adam_w_mode=True, grad_averaging=True, set_grad_none=True, max_grad_norm=1.0,
+    use_nvlamb=False)
+FusedSGD(params, lr=<required parameter>, momentum=0, dampening=0, weight_decay=0, nesterov=False,
+    wd_after_momentum=False, materialize_master_grads=True, set_grad_none=False)
+"""
+APEX_NORMALIZATION = """
+FusedLayerNorm(normalized_shape, eps=1e-05, elementwise_affine=True, memory_efficient=False)
+FusedRMSNorm(normalized_shape, eps=1e-05, elementwise_affine=True, memory_efficient=False)
+"""
+APEX_PARALLEL = """
+DistributedDataParallel(module, message_size=10000000, delay_allreduce=False, shared_param=None,
+    allreduce_trigger_params=None, retain_allreduce_buffers=False, allreduce_always_fp32=False,
+    num_allreduce_streams=1, allreduce_communicators=None, gradient_average=True,
+    gradient_predivide_factor=1.0, gradient_average_split_factor=None, prof=False)
+LARC(optimizer, trust_coefficient=0.02, clip=True, eps=1e-08)
+convert_syncbn_model(module, process_group=None, channel_last=False)
+"""
 MODULES = {
     "amp_kit": TOP_LEVEL,
     "amp_kit.ops": OPS,
-    "amp_kit.apex": "amp",
+    "amp_kit.apex": "amp\nnormalization\noptimizers\nparallel",
     "amp_kit.apex.amp": APEX,
+    "amp_kit.apex.normalization": APEX_NORMALIZATION,
+    "amp_kit.apex.optimizers": APEX_OPTIMIZERS,
+    "amp_kit.apex.parallel": APEX_PARALLEL,
     "amp_kit.integrations.lightning": "AMPPrecision(mode='naive', **options)",
 }
 
