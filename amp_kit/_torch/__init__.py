@@ -321,10 +321,15 @@ def ddp_has_comm_hook(ddp: Any) -> bool:
 
 
 def ddp_is_customized(ddp: Any, own_hook: type) -> bool:
-    before = any(not isinstance(hook, own_hook) for hook in ddp._forward_pre_hooks.values())
     origins = {getattr(hook, "__module__", None) for hook, _ in ddp._comm_hooks}
     averages = ddp_has_comm_hook(ddp) and origins != {own_hook.__module__}
-    hooks = averages or ddp._forward_hooks or before
+    return averages or ddp_has_extras(ddp, own_hook)
+
+
+def ddp_has_extras(ddp: Any, own_hook: type) -> bool:
+    """What building it again would lose, apart from a communication hook."""
+    before = any(not isinstance(hook, own_hook) for hook in ddp._forward_pre_hooks.values())
+    hooks = ddp._forward_hooks or before
     return bool(hooks or ddp.mixed_precision or ddp._delay_all_reduce_params)
 
 

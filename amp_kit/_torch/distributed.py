@@ -43,6 +43,11 @@ def delayed_weights(ddp: Any) -> list[Tensor]:
     return list(ddp._delay_all_reduce_params)
 
 
+def comm_hooks_of(ddp: Any) -> list[tuple[Any, Any]]:
+    """Those from `register_comm_hook`, each with its state."""
+    return list(ddp._comm_hooks)
+
+
 def ddp_allows_uneven_inputs(ddp: Any) -> bool:
     """From its first `join` on."""
     return bool(ddp._join_config.enable)

@@ -14,6 +14,7 @@ from amp_kit import _checks
 from amp_kit.convert import convert
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.integrations._borrowed import BorrowedModel
+from amp_kit.integrations._lightning_ddp import restore_comm_hooks, take_comm_hooks
 from amp_kit.model import scope
 from amp_kit.model.casts import casts_of
 from amp_kit.model.fp8.choice import choose_layers
@@ -27,6 +28,8 @@ try:
     from lightning.pytorch import Callback, LightningModule
     from lightning.pytorch.plugins.precision import Precision
     from lightning.pytorch.utilities.model_helpers import is_overridden
+
+    from amp_kit.integrations._lightning_callbacks import serving_callbacks
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "The plugin needs Lightning: pip install 'amp-kit[lightning]'", name=error.name
@@ -54,6 +57,7 @@ class AMPPrecision(Precision):
         lists = {name: list(x) for name, x in options.items() if isinstance(x, Iterator)}
         self._options = {"mode": mode, **options, **lists}
         self._borrowed: BorrowedModel | None = None
+        self._undo: contextlib.ExitStack | None = None  # what was done to the callbacks
         self._has_half_weights = False
         self._name_precision(torch.device("cpu"))
 
@@ -96,15 +100,22 @@ class AMPPrecision(Precision):
         inner = optimizers if trains else [torch.optim.SGD(params)]
         # A step need not go through forward, so each child with weights is a model as well.
         children = [child for child in module.children() if list(child.parameters())]
+        comm_hooks = take_comm_hooks(model)
         self._borrowed = BorrowedModel(
             module, lambda: convert([model, *children], inner, **options)[1]
         )
         self._module = module
         self._has_half_weights = any(p.dtype in HALF_DTYPES for p in params)
         self._name_precision(params[0].device)
+        restore_comm_hooks(comm_hooks, model, self._borrowed.optimizers[0], self._has_half_weights)
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(serving_callbacks(module.trainer, self._borrowed))
         return model, list(self._borrowed.optimizers) if trains else optimizers, lr_schedulers
 
     def teardown(self) -> None:
+        if self._undo is not None:
+            undo, self._undo = self._undo, None
+            undo.close()
         if self._borrowed is not None:
             borrowed, self._borrowed, self._has_half_weights = self._borrowed, None, False
             del self._module

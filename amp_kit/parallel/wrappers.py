@@ -38,6 +38,10 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{module}"), name, ()))
 
 
+def is_local_sgd_state(state: object) -> bool:
+    return _is_a(state, "algorithms.ddp_comm_hooks.post_localSGD_hook", "PostLocalSGDState")
+
+
 def check_wrappers(
     models: list[nn.Module], plan: Mapping[Tensor, torch.dtype], own_hook: type
 ) -> None:
@@ -168,16 +172,20 @@ def check_optimizer(optimizer: torch.optim.Optimizer, has_half_weights: bool) ->
 def rebuild_ddp(models: list[nn.Module], plan: Mapping[Tensor, torch.dtype]) -> None:
     """A cast drops DDP's hooks and outdates its buckets, and it would silently stop syncing."""
     for ddp in ddps_around(models, plan):
-        # What this version of torch has stored, so no option is one that it lacks or deprecates.
-        options = {name: vars(ddp)[name] for name in _DDP_OPTIONS if name in vars(ddp)}
-        if sizes := vars(ddp).get("bucket_bytes_cap_list"):
-            options["bucket_cap_mb_list"] = [size / 2**20 for size in sizes]
-        elif not ddp.bucket_bytes_cap_default:
-            options["bucket_cap_mb"] = ddp.bucket_bytes_cap / 2**20
-        inner, training = ddp.module, ddp.training
-        del ddp.reducer, ddp.logger  # the old reducer takes its hooks with it
-        DistributedDataParallel.__init__(ddp, inner, init_sync=False, **options)
-        ddp.training = training
+        rebuild(ddp)
+
+
+def rebuild(ddp: Any) -> None:
+    # What this version of torch has stored, so no option is one that it lacks or deprecates.
+    options = {name: vars(ddp)[name] for name in _DDP_OPTIONS if name in vars(ddp)}
+    if sizes := vars(ddp).get("bucket_bytes_cap_list"):
+        options["bucket_cap_mb_list"] = [size / 2**20 for size in sizes]
+    elif not ddp.bucket_bytes_cap_default:
+        options["bucket_cap_mb"] = ddp.bucket_bytes_cap / 2**20
+    inner, training = ddp.module, ddp.training
+    del ddp.reducer, ddp.logger  # the old reducer takes its hooks with it
+    DistributedDataParallel.__init__(ddp, inner, init_sync=False, **options)
+    ddp.training = training
 
 
 _DDP_OPTIONS = (

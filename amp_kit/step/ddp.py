@@ -1,7 +1,7 @@
 """Has DDP carry what stands behind the weights: it broadcasts masters, and averages fp32 sums."""
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -18,6 +18,8 @@ from amp_kit.step.held import restore_master
 from amp_kit.step.slot import slot_of
 from amp_kit.step.sums import Sum
 
+Reduce = Callable[[Any], torch.futures.Future[Tensor]]  # over the ranks, of one of DDP's buckets
+
 
 @functools.cache
 def watch_for_wrapping() -> None:
@@ -31,7 +33,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
         raise ValueError(AVERAGED_TOO_LATE)
     if slots:
         _broadcast_masters(delayed_weights(parent), parent.process_group, 0)
-    if isinstance(parent, DistributedDataParallel) and child is not None and _has_sums(child):
+    if isinstance(parent, DistributedDataParallel) and child is not None and has_sums(child):
         average_sums(parent)
 
 
@@ -69,11 +71,11 @@ def average_sums(module: nn.Module) -> None:
 
 class BeforeForward(Stored, kind="before DDP's forward"):
     def __call__(self, ddp: Any, _: Any) -> None:
-        if not _torch.ddp_has_comm_hook(ddp) and _has_sums(ddp):
+        if not _torch.ddp_has_comm_hook(ddp) and has_sums(ddp):
             ddp.register_comm_hook(ddp.process_group, _average)
 
 
-def _has_sums(module: nn.Module) -> bool:
+def has_sums(module: nn.Module) -> bool:
     return any(map(_sum_of, module.parameters()))
 
 
@@ -83,6 +85,17 @@ def _sum_of(p: Tensor) -> Sum | None:
 
 
 def _average(group: Any, bucket: Any) -> torch.futures.Future[Tensor]:
+    def all_reduce(bucket: Any) -> torch.futures.Future[Tensor]:
+        shares = bucket.buffer().div_(dist.get_world_size(group))
+        work = dist.all_reduce(shares, group=group, async_op=True)
+        done: torch.futures.Future[Tensor] = work.get_future().then(lambda x: x.value()[0])
+        return done
+
+    return reduce_in_fp32(all_reduce, bucket)
+
+
+def reduce_in_fp32(reduce: Reduce, bucket: Any) -> torch.futures.Future[Tensor]:
+    """`reduce` finds the bucket in fp32, with the sums in it, and its result becomes the sums."""
     shown: Tensor = bucket.buffer()
     sums, kept = shown, []
     if shown.layout == torch.strided and shown.itemsize == 2:
@@ -94,16 +107,16 @@ def _average(group: Any, bucket: Any) -> torch.futures.Future[Tensor]:
                 total = sums.as_strided(p.shape, strides, start - shown.storage_offset())
                 total.copy_(keeper.total(shown.as_strided(p.shape, strides, start)))
                 kept.append((keeper, total))
+        bucket.set_buffer(sums)
 
     def finish(future: torch.futures.Future[Any]) -> Tensor:
-        (averaged,) = future.value()
+        if (averaged := future.value()) is not sums:  # it may have another dtype
+            sums.copy_(averaged)
         for keeper, total in kept:
             keeper.agree(total)
-        return shown.copy_(averaged)
+        return shown.copy_(sums)
 
-    work = dist.all_reduce(sums.div_(dist.get_world_size(group)), group=group, async_op=True)
-    done: torch.futures.Future[Tensor] = work.get_future().then(finish)
-    return done
+    return reduce(bucket).then(finish)
 
 
 # DDP insists on dist.GradBucket or nothing, and a build without torch.distributed lacks that name.
