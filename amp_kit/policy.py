@@ -46,6 +46,7 @@ class Policy:
     scales_fp16: bool = True
     dynamic_scaler: Callable[..., DynamicGradScaler] = DynamicGradScaler
     heeds_losses: bool = False  # other libraries' scales back off whatever the loss was
+    fp32_list: bool = False  # a CPU's autocast, like a GPU's, computes powers and sums in fp32
 
     def scaler(self, loss_scale: LossScaleOption, dtype: torch.dtype) -> BaseGradScaler:
         if loss_scale is None:
@@ -91,7 +92,7 @@ _MODES = {
 }
 _OPT_LEVELS = {
     "O0": replace(_APEX, weights="fp32", masters=False, scales_fp16=False),
-    "O1": replace(_APEX, weights="fp32", masters=False, autocast=True),
+    "O1": replace(_APEX, weights="fp32", masters=False, autocast=True, fp32_list=True),
     "O2": _APEX,
     "O3": replace(_APEX, fp32_norms=False, masters=False, scales_fp16=False),
 }

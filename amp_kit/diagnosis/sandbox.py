@@ -118,7 +118,7 @@ def recast(
     for module in {module for model in models for module in model.modules()}:
         old = casts_of(module)
         if old is not None and (own := old.operands) is not None and own.autocast is not None:
-            old = replace(old, operands=Operands(moved(own.autocast), own.outputs))
+            old = replace(old, operands=Operands(moved(own.autocast), own.outputs, own.fp32_list))
         if module in islands:
             fp32 = torch.float32
             forward.install(module, replace(old or Casts(), inputs=fp32, autocast=fp32))

@@ -162,7 +162,7 @@ def _operands(models: list[nn.Module], policy: Policy, half: torch.dtype) -> Ope
         return None
     if any(widens(device, half) for device in {p.device for p in weights}):
         _log.info("This CPU has no %s arithmetic, so products are computed in fp32.", half)
-    return Operands(half, policy.outputs) if policy.autocast else Operands()
+    return Operands(half, policy.outputs, policy.fp32_list) if policy.autocast else Operands()
 
 
 def _leave_parametrizations_out_of_autocast(casts: dict[nn.Module, Casts]) -> None:
@@ -198,7 +198,8 @@ def convert_criterion(criterion: Callable[..., Any], policy: Policy, half: torch
     """A loss gets fp32 inputs, so that a sum cannot overflow and a target is not rounded."""
     casts = Casts(inputs=torch.float32)
     if policy.autocast:
-        casts = replace(casts, autocast=half, operands=Operands(half), outputs=torch.float32)
+        operands = Operands(half, fp32_list=policy.fp32_list)
+        casts = replace(casts, autocast=half, operands=operands, outputs=torch.float32)
     if not isinstance(criterion, nn.Module):
         plain = criterion.__wrapped__ if isinstance(criterion, ConvertedFunction) else criterion
         return ConvertedFunction(plain, casts)

@@ -10,6 +10,7 @@ from amp_kit._stored import Stored
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.model import operations
 from amp_kit.model.casting import CastingRule, Function, Keywords, attempt, floats_in, half_of
+from amp_kit.model.fp32_list import widened_if_listed
 from amp_kit.model.hardware import widens
 from amp_kit.model.widening import widened_product
 
@@ -17,14 +18,20 @@ from amp_kit.model.widening import widened_product
 class Operands(Stored, TorchFunctionMode, kind="operands"):
     """torch.compile can follow a function mode. It is too slow for eager code: see dispatch.py."""
 
-    def __init__(self, autocast: torch.dtype | None = None, outputs: torch.dtype | None = None):
+    def __init__(
+        self,
+        autocast: torch.dtype | None = None,
+        outputs: torch.dtype | None = None,
+        fp32_list: bool = False,
+    ) -> None:
         super().__init__()
         # The model's own, which a part of it takes on when it is called from outside.
         self.autocast, self.outputs = autocast, outputs
+        self.fp32_list = fp32_list
         self.widened = tuple(dtype for dtype in HALF_DTYPES if widens(torch.device("cpu"), dtype))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"autocast": self.autocast, "outputs": self.outputs}
+        return {"autocast": self.autocast, "outputs": self.outputs, "fp32_list": self.fp32_list}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Operands.__init__(self, **state)  # a pickled model may wake up on another processor
@@ -33,6 +40,8 @@ class Operands(Stored, TorchFunctionMode, kind="operands"):
         self, func: Any, types: Any, args: Any = (), kwargs: Keywords | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self.fp32_list:
+            args, kwargs = widened_if_listed(func, args, kwargs)
         if func in operations.FUNCTIONS and kwargs.get("out") is None:
             return self.apply(operations.FUNCTIONS[func], func, args, kwargs)
         return attempt(func, args, kwargs)

@@ -81,6 +81,18 @@ FUNCTIONS: dict[Any, CastingRule] = {
 BINDINGS = {dispatcher.binding(name): _RULES[name] for name in ("pad", "stft", "istft")}
 FUNCTIONS |= BINDINGS
 
+# What apex or CUDA's autocast computes in fp32, and the functions that torch builds from those.
+# Losses are in fp32 in every mode. apex also has gelu, which cannot overflow, and CUDA has not.
+_FP32_LIST = """acos arccos asin arcsin cosh sinh tan erfinv exp expm1 log log10 log2 log1p
+    reciprocal __rtruediv__ __rdiv__ rsqrt pow __pow__ __rpow__ square softplus sum prod cumsum
+    cumprod logsumexp std var norm vector_norm matrix_norm frobenius_norm dist pairwise_distance
+    renorm softmax softmin log_softmax gumbel_softmax layer_norm group_norm rms_norm
+    local_response_norm lp_pool1d lp_pool2d lp_pool3d interpolate grid_sample"""
+# By `__name__`, since torch.compile cannot guard on the function behind `**`.
+FP32_LIST = frozenset(
+    family + name for name in _FP32_LIST.split() for family in ("", "linalg_", "special_")
+)
+
 # Python functions whose parts, which are all that the dispatcher sees, would get the wrong rules.
 WHOLE_FUNCTIONS = [
     func

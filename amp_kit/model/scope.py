@@ -9,7 +9,7 @@ import torch
 
 from amp_kit import _torch
 from amp_kit._torch import dispatcher
-from amp_kit.model import dispatch, operations, regions
+from amp_kit.model import dispatch, fp32_list, operations, regions
 from amp_kit.model.casting import Function
 from amp_kit.model.operands import Operands, thread
 
@@ -35,7 +35,8 @@ def eagerly(operands: Operands, entered: int | None = None) -> Iterator[None]:
             regions.begin_forward(entered or 0)
         if has_key:
             dispatcher.set_spare_key(dispatcher.ON)
-        with contextlib.nullcontext() if has_key else operands:
+        beside_key = fp32_list.in_eager_code if operands.fp32_list else contextlib.nullcontext
+        with beside_key() if has_key else operands:
             yield
     finally:
         thread.operands, regions.thread.depth_at_start = outer, depth

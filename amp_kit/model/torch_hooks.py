@@ -20,6 +20,7 @@ from amp_kit.model import (
     casts,
     containers,
     dispatch,
+    fp32_list,
     operations,
     recurrent,
     regions,
@@ -40,7 +41,7 @@ def install() -> None:
         for function in operations.WHOLE_FUNCTIONS:  # compiled by itself, it would miss its rule
             dispatcher.never_compiled(function)
     # At a model's own graph break, these run eagerly. Compiled apart, each would add a graph.
-    own = (casting, casts, containers, regions, scope, statistics)
+    own = (casting, casts, containers, fp32_list, regions, scope, statistics)
     for module in (*own, sys.modules[__name__], dispatcher, patches, _torch):
         dispatcher.never_compile_any_of(module)
     _follow_checkpoints()
