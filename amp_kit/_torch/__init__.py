@@ -346,8 +346,9 @@ class GradScalerBase(torch.amp.GradScaler):
     """torch's GradScaler, with its pass over the gradients left to a subclass."""
 
     def _unscale_and_check(
-        self, optimizer: torch.optim.Optimizer, inverse: Tensor, check_only: bool
+        self, optimizer: torch.optim.Optimizer, inverse: Tensor | None, allow_fp16: bool
     ) -> Tensor:
+        """Without `inverse`, it only checks."""
         raise NotImplementedError
 
     def _unscale_grads_(
@@ -357,6 +358,13 @@ class GradScalerBase(torch.amp.GradScaler):
         found_inf: Tensor,
         allow_fp16: bool,
     ) -> dict[torch.device, Tensor]:
-        # torch allows fp16 exactly when a fused optimizer is going to do the unscaling.
-        found = self._unscale_and_check(optimizer, inv_scale, check_only=allow_fp16)
+        found = self._unscale_and_check(optimizer, inv_scale, allow_fp16).to(inv_scale.device)
         return {found.device: found.float()}
+
+    def _check_inf_per_device(self, optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+        """For a fused optimizer, which unscales by itself. torch would multiply by 1."""
+        scale = self._check_scale_growth_tracker("_check_inf_per_device")[0]
+        found = self._unscale_and_check(optimizer, None, allow_fp16=True).to(scale.device)
+        per_device = {found.device: found.float()}
+        self._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = per_device
+        return per_device

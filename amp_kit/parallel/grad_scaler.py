@@ -62,21 +62,22 @@ class GradScaler(_torch.GradScalerBase):
 
     @torch.no_grad()
     def _unscale_and_check(
-        self, optimizer: torch.optim.Optimizer, inverse: Tensor, check_only: bool
+        self, optimizer: torch.optim.Optimizer, inverse: Tensor | None, allow_fp16: bool
     ) -> Tensor:
         params = _parameters(optimizer)
         settle_gradients(params)
         grads = writable_gradients(params)[1]
-        if check_only:
+        if inverse is None:
             here = ~largest_here(grads).isfinite().all()
-        elif any(grad.dtype == torch.float16 for grad in grads):
+        elif not allow_fp16 and any(grad.dtype == torch.float16 for grad in grads):
             raise ValueError(
                 "Unscaling fp16 gradients in place would lose the small ones. "
                 "Keep the weights in fp32, or use amp_kit.convert."
             )
         else:
             here = scale_into(grads, grads, inverse)
-        found = Reduction(params, self._groups).anywhere(here.to(inverse.device))
+        reduction = Reduction(params, self._groups)
+        found = reduction.anywhere(here.to(reduction.device))
         self._found[id(optimizer)] = found
         return found
 
