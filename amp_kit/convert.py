@@ -31,6 +31,7 @@ from amp_kit.policy import (
 from amp_kit.recipe import HELD_TWICE, Recipe
 from amp_kit.step import ddp, sharing
 from amp_kit.step.conversion import Conversion, find_homes
+from amp_kit.step.delegates import as_optimizer
 from amp_kit.step.kinds import check_servable
 from amp_kit.step.model_state import follow_state
 from amp_kit.step.optimizer import AMPOptimizer
@@ -165,7 +166,7 @@ def apply_policy(
 ) -> tuple[Any, Any, Any]:
     """The one conversion, behind `convert` and behind other libraries' names for it."""
     models = [unwrap(each) for each in as_list(model)]
-    optimizers = [] if optimizer is None else as_list(optimizer)
+    optimizers = [] if optimizer is None else list(map(as_optimizer, as_list(optimizer)))
     _check_criterion(criterion)
     if not models:
         raise ValueError("The list of models is empty. Pass at least one.")
@@ -270,11 +271,12 @@ def _parameters(criterion: Any) -> Iterable[Tensor]:
 
 
 def _trained(optimizers: list[Any], known: set[Tensor], recipe: Recipe) -> set[Tensor]:
-    if len(set(map(id, optimizers))) < len(optimizers):
+    for optimizer in optimizers:
+        check_wrappable(optimizer)
+    if len({id(each.param_groups) for each in optimizers}) < len(optimizers):
         raise ValueError("An optimizer is in the list twice. List each once.")
     trained: set[Tensor] = set()
     for optimizer in optimizers:
-        check_wrappable(optimizer)
         params = {p for group in optimizer.param_groups for p in group["params"]}
         if params & trained and recipe.needs_one_optimizer_a_weight:
             raise ValueError(HELD_TWICE)

@@ -26,6 +26,7 @@ from amp_kit.step.choice import choose_stepper
 from amp_kit.step.cohort import Cohort, JointJudge, turn
 from amp_kit.step.contents import cast_state
 from amp_kit.step.conversion import Conversion
+from amp_kit.step.delegates import as_optimizer
 from amp_kit.step.gradients import Gradients
 from amp_kit.step.header import mark_groups
 from amp_kit.step.judge import Judge
@@ -88,7 +89,7 @@ class AMPOptimizer(Stored, OptimizerWrapper, kind="optimizer"):
         groups: ParallelGroups | None = None,
         max_skipped_steps: int | None = 50,
     ) -> None:
-        check_wrappable(optimizer)
+        check_wrappable(optimizer := as_optimizer(optimizer))
         params = [p for group in optimizer.param_groups for p in group["params"]]
         refuse_twins(params, "AMPOptimizer")
         refuse_expired_twins(params)

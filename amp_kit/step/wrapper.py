@@ -10,17 +10,10 @@ import torch
 from typing_extensions import Self
 
 from amp_kit import _torch
+from amp_kit.step.delegates import Delegate, WrapperProxy, shared_with
 from amp_kit.step.header import read_header
 
 _PASSED_ON = ("step", "state_dict", "load_state_dict", "add_param_group")
-
-
-def _shared(name: str) -> Any:
-    """Loading replaces these objects, so they are looked up each time."""
-    return property(
-        lambda self: getattr(self._inner, name),
-        lambda self, value: setattr(self._inner, name, value),
-    )
 
 
 def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
@@ -30,10 +23,13 @@ def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
 def check_wrappable(optimizer: Any) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
-            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}."
+            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}. A wrapper "
+            "around one also works, if it has a step method and shows that one's param_groups."
         )
     if isinstance(optimizer, OptimizerWrapper) or is_wrapped(optimizer):
         raise ValueError("This optimizer is already converted. Use what convert returned.")
+    if isinstance(optimizer, Delegate):
+        check_wrappable(optimizer.optim)
     read_header(optimizer.param_groups)  # of a checkpoint that it has loaded
     step = vars(optimizer).get("step")
     if step is not None and not hasattr(step, _torch.SCHEDULER_SAW_STEP):
@@ -78,9 +74,9 @@ def _own_methods(inner: torch.optim.Optimizer) -> list[str]:
 
 
 class OptimizerWrapper(torch.optim.Optimizer):
-    param_groups = _shared("param_groups")
-    state = _shared("state")
-    defaults = _shared("defaults")
+    param_groups = shared_with("_inner", "param_groups")
+    state = shared_with("_inner", "state")
+    defaults = shared_with("_inner", "defaults")
 
     def _wrap(self, inner: torch.optim.Optimizer) -> None:
         # The base class sets up hooks and profiling. Its groups and state go to a throwaway.
@@ -97,6 +93,8 @@ class OptimizerWrapper(torch.optim.Optimizer):
                 method = getattr(inner, name)
                 setattr(inner, name, _Redirect(method, functools.partial(self._call_own, method)))
         setattr(inner.step, _torch.SCHEDULER_SAW_STEP, True)
+        if isinstance(inner, WrapperProxy):
+            inner._take_over_calls()
         # Or torch's GradScaler would leave the unscaling to a step that knows nothing of it.
         if getattr(inner, _torch.UNSCALES_IN_STEP, False):
             vars(inner)[_torch.UNSCALES_IN_STEP] = False
