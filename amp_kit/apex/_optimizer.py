@@ -9,8 +9,11 @@ from torch import Tensor
 
 from amp_kit import _torch
 from amp_kit.apex._scale import ApexScale
+from amp_kit.apex.optimizers._base import FusedOptimizer
 from amp_kit.ops.kernels.judge import SKIP
 from amp_kit.parallel.groups import is_distributed
+from amp_kit.parallel.reduction import Reduction
+from amp_kit.step.delegates import PROXY, optimizer_inside
 from amp_kit.step.optimizer import AMPOptimizer, on_own_weights
 
 _WRAPPER = "_amp_kit_apex"
@@ -21,6 +24,7 @@ class ApexOptimizer(AMPOptimizer, kind="apex optimizer"):
 
     _loss_scales: list[ApexScale]
     _borrowed: ApexScale | None = None
+    _borrowed_with: tuple["ApexOptimizer", ...] = ()  # all that the same losses were scaled for
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"loss_scales": self._loss_scales}
@@ -44,6 +48,11 @@ class ApexOptimizer(AMPOptimizer, kind="apex optimizer"):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         with scaled(loss, [self], self._loss_scales[0]) as scaled_loss:
             scaled_loss.backward(**kwargs)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """apex's own optimizers are told the default when they are built."""
+        default = self._inner.set_grad_none if isinstance(self._inner, FusedOptimizer) else True
+        super().zero_grad(default if set_to_none is None else set_to_none)
 
     def backward_by_grad(self, tensor: Tensor, grad: Tensor | None, **kwargs: Any) -> None:
         raise RuntimeError('For a pipeline, use amp_kit.convert(..., mode="apex").')
@@ -75,22 +84,17 @@ class ApexOptimizer(AMPOptimizer, kind="apex optimizer"):
         """Returns whether the backward passes under `scale` overflowed."""
         gradients = self._gradients
         earlier = gradients.overflowed  # that was another backward pass's doing
-        gradients.unscale()
+        gradients.unscale_for_torch()
         if gradients.used_up:  # the loss reached none, so a later one must not be divided
             gradients.mark_zeroed()
-        elif scale.is_one() and self._has_masters():  # torch's clip would overflow in fp16
-            gradients.make_true(scale.current(gradients.parameters()[0].device))
         gradients.switch(self._scale)
-        self._borrowed = None
+        self._borrowed, self._borrowed_with = None, ()
         if is_distributed():
             scale.await_step(gradients)
         found = gradients.overflowed
         if found is None:
             return torch.zeros_like(scale.current(), dtype=torch.bool)
         return found if earlier is None else found & ~earlier
-
-    def _has_masters(self) -> bool:
-        return any(slot.has_master for group in self._gradients.slots() for slot in group)
 
 
 @contextlib.contextmanager
@@ -105,6 +109,9 @@ def scaled(
         )
     for optimizer in optimizers:
         optimizer._borrow(scale)
+    together = _with_companions(optimizers)
+    for optimizer in together:
+        optimizer._borrowed_with = together
     try:
         scaled_loss = scale.scale_loss(loss)
         for optimizer in optimizers:
@@ -117,18 +124,31 @@ def scaled(
             give_back(optimizers)
 
 
+def _with_companions(optimizers: list[ApexOptimizer]) -> tuple[ApexOptimizer, ...]:
+    companions = (other for each in optimizers for other in each._borrowed_with)
+    return tuple(dict.fromkeys([*companions, *optimizers]))
+
+
 @torch.no_grad()
 def give_back(optimizers: list[ApexOptimizer]) -> None:
-    """Unscale, and tell the borrowed scale whether its loss overflowed."""
-    scale, flags = None, []
-    for optimizer in optimizers:
-        if optimizer._borrowed is not None:
-            scale = optimizer._borrowed
-            flags.append(optimizer._unscale_from(scale))
-    if scale is not None and not is_distributed():
-        scale.scaler.update(torch.stack([flag.to(flags[0].device) for flag in flags]).any())
+    """Unscale. If the loss overflowed for one optimizer, all skip and its scale backs off."""
+    borrowers = [each for each in _with_companions(optimizers) if each._borrowed is not None]
+    if not borrowers or (scale := borrowers[0]._borrowed) is None:
+        return
+    flags = [each._unscale_from(scale) for each in borrowers]
+    overflow = torch.stack([flag.to(flags[0].device) for flag in flags]).any()
+    if len(borrowers) > 1:
+        params = [p for each in borrowers for p in each._gradients.parameters()]
+        overflow = Reduction(params, None).anywhere(overflow)  # one rank's shard may hold it
+        for each in borrowers:
+            each._gradients.spoil(overflow)
+    if not is_distributed():
+        scale.scaler.update(overflow)
 
 
 def converted(optimizer: Any) -> ApexOptimizer | None:
     """apex changed optimizers in place, so scripts may go on using the one that they passed."""
-    return optimizer if isinstance(optimizer, ApexOptimizer) else getattr(optimizer, _WRAPPER, None)
+    if optimizer is None or isinstance(optimizer, ApexOptimizer):
+        return optimizer
+    found: ApexOptimizer | None = getattr(getattr(optimizer, PROXY, optimizer), _WRAPPER, None)
+    return found or converted(optimizer_inside(optimizer))  # LARC may be put on afterwards

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from amp_kit import _checks
 from amp_kit.apex import _casts
+from amp_kit.apex._amp_state import AmpState
 from amp_kit.apex._casts import (
     disable_casts,
     float_function,
@@ -20,6 +22,7 @@ from amp_kit.apex._casts import (
     register_half_function,
     register_promote_function,
 )
+from amp_kit.apex._missing import explain_missing_names
 from amp_kit.apex._optimizer import ApexOptimizer, converted, scaled
 from amp_kit.apex._options import Options
 from amp_kit.apex._scale import ApexScale
@@ -27,6 +30,7 @@ from amp_kit.convert import apply_policy, as_list
 from amp_kit.model.conversion import is_converted
 from amp_kit.policy import Policy
 from amp_kit.scalers import DynamicGradScaler
+from amp_kit.step.delegates import as_optimizer
 from amp_kit.step.wrapper import check_wrappable
 
 __all__ = [
@@ -48,6 +52,11 @@ __all__ = [
 # Empty if it was disabled, and None before the first.
 _loss_scales: list[ApexScale] | None = None
 _settings: "weakref.WeakKeyDictionary[nn.Module, Any]" = weakref.WeakKeyDictionary()
+_amp_state = AmpState(lambda: _loss_scales)
+
+explain_missing_names(__name__)
+# apex also has a module of that name, from which scripts import it and `master_params`.
+sys.modules[f"{__name__}._amp_state"] = sys.modules[__name__]
 
 
 @_checks.explains_keywords
@@ -112,7 +121,7 @@ def _convert(
             "Pass the same ones again, or build the model anew."
         )
     for optimizer in optimizers:
-        check_wrappable(optimizer)
+        check_wrappable(as_optimizer(optimizer))
     return [ApexOptimizer(optimizer, loss_scale=1) for optimizer in optimizers]
 
 

@@ -10,7 +10,12 @@ from torch import nn
 from amp_kit import _checks
 from amp_kit.apex._options import Options
 from amp_kit.compat.checkpoints import accept_prefix
-from amp_kit.compat.optimizers import ColossalOptimizer, FP16Optimizer, clip_limit
+from amp_kit.compat.optimizers import (
+    ColossalApexOptimizer,
+    ColossalOptimizer,
+    FP16Optimizer,
+    clip_limit,
+)
 from amp_kit.convert import apply_policy, as_list
 from amp_kit.parallel.groups import check_groups
 from amp_kit.policy import AMP_TYPE, Policy, find_policy, parse_dtype, parse_mode
@@ -55,7 +60,7 @@ def convert_to_apex_amp(model: Any, optimizer: Any, amp_config: Config = None) -
             "Leave it out, or use amp_kit.apex.amp."
         )
     common |= {"dtype": options.half(), "loss_scale": options.scaler()}
-    return _apply(options.policy(), model, optimizer, kind=ColossalOptimizer, **common)[:2]
+    return _apply(options.policy(), model, optimizer, kind=ColossalApexOptimizer, **common)[:2]
 
 
 def convert_to_naive_amp(model: Any, optimizer: Any, amp_config: Config = None) -> tuple[Any, Any]:

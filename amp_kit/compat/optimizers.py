@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from amp_kit import _checks
 from amp_kit.compat.checkpoints import with_masters
@@ -18,6 +19,7 @@ from amp_kit.parallel.shards import is_dtensor
 from amp_kit.parallel.wrappers import average_
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler
 from amp_kit.step.clipping import true_norm
+from amp_kit.step.conversion import Conversion
 from amp_kit.step.optimizer import AMPOptimizer, on_own_weights
 
 
@@ -85,6 +87,32 @@ class ColossalOptimizer(AMPOptimizer, kind="ColossalAI optimizer"):
             copy.deepcopy(scaler).load_state_dict(state_dict["grad_scaler"])  # refuse it early
         super().load_state_dict(with_masters(state_dict, self.param_groups))
         return scaler.load_state_dict(state_dict["grad_scaler"]) if resumes else None
+
+
+class ColossalApexOptimizer(ColossalOptimizer, kind="ColossalAI apex optimizer"):
+    """Their backward ran inside apex's `scale_loss`, which leaves true gradients."""
+
+    _converted_with: list["ColossalApexOptimizer"]  # one backward pass reaches them all
+
+    @classmethod
+    def _around(cls, inners: list[torch.optim.Optimizer], conversion: Conversion) -> list[Self]:
+        optimizers = super()._around(inners, conversion)
+        for optimizer in optimizers:
+            optimizer._converted_with = list(optimizers)
+        return optimizers
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"converted_with": self._converted_with}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._converted_with = state["converted_with"]
+
+    def _run_backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        super()._run_backward(backward, *args, **kwargs)
+        with torch.no_grad():
+            for optimizer in self._converted_with:
+                optimizer._gradients.unscale_for_torch()
 
 
 def _layout(dp_process_group: Any, mp_process_group: Any) -> ParallelGroups | None:

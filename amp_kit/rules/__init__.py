@@ -1,5 +1,7 @@
 """The update rules that run fused. Their twins are in kernels/rules, listed in kernels.h."""
 
+from typing import cast
+
 from amp_kit.rules.adam import Adam
 from amp_kit.rules.base import Rule
 from amp_kit.rules.lion import LionRule
@@ -10,7 +12,12 @@ RULES: tuple[Rule, ...] = (Adam(), Sgd(), LionRule(), Muon())
 
 
 def rule_for(optimizer: object) -> Rule | None:
-    """By the exact type, since a subclass may step in its own way."""
+    """By the exact type, since a subclass may step in its own way.
+
+    A class of ours that only renames a rule's settings says so in a method, `_fused_rule`.
+    """
+    if (own := vars(type(optimizer)).get("_fused_rule")) is not None:
+        return cast(Rule | None, own(optimizer))
     return next((rule for rule in RULES if type(optimizer) in rule.optimizers), None)
 
 

@@ -32,6 +32,12 @@ class Rule(ABC):
     def counts_steps(self, group: Group) -> bool:
         return False
 
+    def check_noise(self, group: Group) -> None:  # noqa: B027 (most rules take any format)
+        """Refuses settings that rule out rounding at random, which needs a count of steps."""
+
+    def note_step(self, groups: list[dict[str, Any]], verdict: Tensor) -> None:  # noqa: B027
+        """For an optimizer whose groups show how far it has come."""
+
     @abstractmethod
     def settings(self, group: Group) -> Any:
         """A named tuple of numbers, in the order of the header's `Setting`, with a `maximize`.

@@ -43,6 +43,7 @@ class FusedStepper(Stepper):
         reading = self._ready()
         verdict = self._judge.decide(self._judge.examine(reading), final=True)
         self._apply(reading, verdict)
+        self._rule.note_step(self._optimizer.param_groups, verdict)
         return loss, verdict
 
     def _ready(self) -> Reading:

@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +13,13 @@ from torch import Tensor
 from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.parallel.groups import is_distributed, is_pipelined
-from amp_kit.parallel.shards import largest_here, scale_into, settle_gradients, writable_gradients
+from amp_kit.parallel.shards import (
+    largest_here,
+    locals_of,
+    scale_into,
+    settle_gradients,
+    writable_gradients,
+)
 from amp_kit.recipe import Recipe
 from amp_kit.step.arrivals import Claimant
 from amp_kit.step.conversion import Conversion
@@ -160,6 +167,24 @@ class Gradients:
             self._note_overflow(~largest_here(self.present()).isfinite().all())
         elif (carried := self.carried_scale(first.device)) is not None:
             self.make_true(carried.reciprocal())
+
+    def unscale_for_torch(self) -> None:
+        """As in apex, masters get fp32 gradients at a scale of 1 too: a half norm can overflow."""
+        self.unscale()
+        if self.loss_scale.is_one() and not self.used_up and any(x.has_master for x in self._slots):
+            self.make_true(self.loss_scale.current(self.parameters()[0].device))
+
+    def spoil(self, overflow: Tensor) -> None:
+        """If `overflow` is set, the step is skipped as if these gradients had overflowed too.
+
+        One of them gets the inf itself, so that it reaches all ranks when they are next averaged.
+        """
+        grads = locals_of(writable_gradients(self.parameters())[1])
+        if dense := [grad for grad in grads if grad.layout == torch.strided and grad.numel()]:
+            smallest = min(dense, key=Tensor.numel)
+            smallest.masked_fill_(overflow.to(smallest.device), math.inf)
+        if grads:
+            self._note_overflow(overflow.to(grads[0].device))
 
     def make_true(self, factor: Tensor) -> None:
         self._note_overflow(self.multiply(self.parameters(), factor))

@@ -31,8 +31,14 @@ def check_servable(optimizer: Optimizer, recipe: Recipe, dtypes: set[torch.dtype
             f'{option} needs bf16, which is the upper half of fp32. Use dtype="bf16" and no fp16 '
             'weights, or master_weights="fp32".'
         )
-    if (lean or recipe.state_dtype != torch.float32) and rule_for(optimizer) is None:
+    if not lean and recipe.state_dtype == torch.float32:
+        return
+    if (rule := rule_for(optimizer)) is None:
         raise ValueError(f"{option} {needs_one_of(RULES, optimizer)}")
+    weight = formats.for_weight(masters, recipe.half)
+    stored = weight, formats.for_moments(recipe.state_dtype, weight.dtype)
+    for group in optimizer.param_groups if any(each.needs_noise for each in stored) else ():
+        rule.check_noise(group)
 
 
 def needs_one_of(rules: Iterable[Rule], optimizer: Optimizer) -> str:
@@ -67,6 +73,8 @@ def prepare(
     stored = moments.formats_of(slot, rule, rule.moments[: rule.moments_in_use(group)], state_dtype)
     kind = _kind(rule, weight, tuple(stored.values()), rule.counts_steps(group))
     counts_steps = kind.keys[-1] is not None
+    if counts_steps and not rule.counts_steps(group):
+        rule.check_noise(group)
     if p.grad is None:
         # A head that is used in turns stays in the plan, unless it has been moved away.
         is_fit = slot.is_fit and moments.is_fit(slot, state or {}, stored, counts_steps)

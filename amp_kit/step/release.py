@@ -227,6 +227,7 @@ class ReleasingStepper(FusedStepper):
             evidence = evidence._replace(norms=total, is_total=True, named=named)
         verdict = judge.decide(evidence, final=True)
         self._apply(reading, verdict)
+        self._rule.note_step(self._optimizer.param_groups, verdict)
         return verdict
 
     def _trim_cache(self, used: int) -> None:

@@ -1,0 +1,91 @@
+"""What apex's optimizers share: their checks, `zero_grad`, and how their state is loaded."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from amp_kit.formats import HALF_DTYPES
+from amp_kit.step.slot import MASTER
+
+
+def check_at_least_zero(**settings: Any) -> None:
+    for name, value in settings.items():
+        if not value >= 0:
+            raise ValueError(f"{name} must be at least 0, not {value!r}.")
+
+
+def check_adam_settings(kind: str, betas: tuple[float, float], amsgrad: bool) -> None:
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"betas must be two numbers from 0 to below 1, not {betas!r}.")
+    if amsgrad:
+        raise RuntimeError(f"{kind} has no AMSGrad. Use torch.optim.AdamW(..., amsgrad=True).")
+
+
+def fixed_option(name: str) -> Any:
+    """A conversion chooses its step by these, and would not follow a change."""
+
+    def refuse(self: "FusedOptimizer", value: Any) -> None:
+        raise AttributeError(f"{name} cannot be changed later. Pass it to {type(self).__name__}.")
+
+    return property(lambda self: self._options[name], refuse)
+
+
+class FusedOptimizer(Optimizer):
+    _moments: ClassVar[tuple[str, ...]]  # in fp32, also for a half weight
+
+    def __init__(
+        self, params: ParamsT, defaults: dict[str, Any], set_grad_none: bool, **options: bool
+    ) -> None:
+        """`options` are those that apex keeps outside the groups, and so out of checkpoints."""
+        self.set_grad_none, self._options = set_grad_none, options
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"set_grad_none": self.set_grad_none, "_options": self._options}
+        return super().__getstate__() | own
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            self._update()
+        return loss
+
+    def _update(self) -> None:
+        raise NotImplementedError
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for group in state_dict["param_groups"]:
+            self._check_saved(group, [state_dict["state"].get(key) for key in group["params"]])
+        super().load_state_dict(state_dict)
+        # torch has rounded them to the weight's dtype, in which squares underflow.
+        for p, saved in self._saved_states(state_dict):
+            for key in saved.keys() & {*self._moments, MASTER} if p.dtype in HALF_DTYPES else ():
+                if isinstance(saved[key], Tensor):
+                    self.state[p][key] = saved[key].to(p.device, torch.float32, copy=True)
+
+    def _saved_states(self, state_dict: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        for theirs, ours in zip(state_dict["param_groups"], self.param_groups, strict=True):
+            for key, p in zip(theirs["params"], ours["params"], strict=True):
+                yield p, state_dict["state"].get(key, {})
+
+    def _check_saved(self, group: Mapping[str, Any], states: list[Any]) -> None:
+        self._require(self.defaults.keys() - group.keys() - {"differentiable"})
+
+    def _require(self, missing: set[str]) -> None:
+        if missing:
+            raise ValueError(
+                f"The checkpoint lacks {', '.join(sorted(missing))}. Load a complete one, "
+                f"saved from the same kind of optimizer ({type(self).__name__})."
+            )
+
+    def _check_saved_count(self, group: Mapping[str, Any], states: list[Any]) -> None:
+        """Without it, bias correction would start again on moments that are under way."""
+        if any(state and "exp_avg" in state for state in states):
+            self._require({"step"} - group.keys())
