@@ -72,6 +72,13 @@ def test_colossalais_apex_backward_leaves_true_gradients(config, copied):
     assert opt.master(model[0]).tolist() == approx([-3, -4])
 
 
+def test_colossalais_apex_backward_by_grad_leaves_true_gradients_too():
+    model, opt = amp_kit.convert_to_apex_amp(*weights(0), {"opt_level": "O2", "loss_scale": 8})
+    for _ in range(2):
+        opt.backward_by_grad(model[0].float(), torch.tensor([3.0 * 8]))
+    assert model[0].grad.item() == 6
+
+
 def test_colossalais_apex_backward_widens_at_a_scale_of_1_and_reaches_each_optimizer():
     models, optimizers = zip(weights(0, 0, 0, 0), weights(0), strict=True)
     config = {"opt_level": "O2", "loss_scale": 1}

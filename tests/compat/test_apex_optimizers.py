@@ -7,6 +7,8 @@ import pytest
 import torch
 from apex_arithmetic import Reference, TheirOwnLARC
 from compat_helpers import INF, assert_identical, flat, scaled_backward, through_a_file
+from cuda_rig.modes import Waits
+from test_cuda_waits import meta  # noqa: F401
 from torch import nn
 
 import amp_kit
@@ -190,12 +192,12 @@ def test_a_checkpoint_that_apex_saved_goes_on_as_there(case, way):
 
 
 @pytest.mark.parametrize("way", ["plain", "O2"])
-@pytest.mark.parametrize("missing", ["step", "bias_correction"])
+@pytest.mark.parametrize("missing", ["step", "bias_correction", "exp_avg_sq"])
 @pytest.mark.parametrize("case", ["adam", "lamb"])
 def test_an_incomplete_checkpoint_is_refused_before_anything_changes(case, missing, way):
     model, opt = start(case, way)
     saved = reference(case, range(3)).state_dict(build(case, fresh()).state_dict()["param_groups"])
-    del saved["param_groups"][1][missing]
+    del (saved["state"][2] if missing == "exp_avg_sq" else saved["param_groups"][1])[missing]
     with pytest.raises(ValueError, match=f"lacks {missing}"):
         opt.load_state_dict(saved)
     assert_follows(train(model, opt, range(2)), case, range(2))
@@ -210,6 +212,31 @@ def test_half_weights_without_a_conversion_keep_fp32_moments_through_a_load(case
     resumed.load_state_dict(through_a_file(opt.state_dict()))
     assert {x.dtype for state in resumed.state.values() for x in state.values()} == {torch.float32}
     assert_identical(train(models[1], resumed, [2]), train(models[0], opt, [2]))
+
+
+def test_a_plain_one_reads_the_8_bit_moments_of_a_converted_one():
+    model = nn.Linear(64, 64)
+    plain = FusedAdam(copy.deepcopy(model).parameters())
+    opt = amp_kit.convert(model, FusedAdam(model.parameters()), state_dtype="int8")[1]
+    opt.backward(model.weight.sum())
+    opt.step()
+    plain.load_state_dict(through_a_file(opt.state_dict()))
+    mean = plain.state_dict()["state"][0]["exp_avg"]
+    assert mean.mean().item() == pytest.approx(0.1, rel=0.01)  # each is rounded at random
+
+
+@pytest.mark.parametrize("case", ["adam", "adam for BERT", "dampened"])
+def test_on_a_device_a_step_reads_nothing_back(case, meta):  # noqa: F811
+    with Waits(meta).watching() as found:
+        model = fresh().to(meta)
+        model, opt, _ = amp_kit.convert(model, build(case, model), dtype="fp16")
+        for _ in range(3):
+            found.clear()
+            opt.backward(sum(p.float().sum() for p in model))
+            opt.step()
+            opt.zero_grad()
+    assert found == []
+    assert case == "dampened" or opt.param_groups[0]["step"].is_meta
 
 
 def test_adams_own_masters_keep_steps_that_half_would_lose():

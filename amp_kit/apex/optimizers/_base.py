@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from amp_kit.formats import HALF_DTYPES
+from amp_kit.step.saved_blocks import decode_loaded
 from amp_kit.step.slot import MASTER
 
 
@@ -69,6 +70,7 @@ class FusedOptimizer(Optimizer):
             for key in saved.keys() & {*self._moments, MASTER} if p.dtype in HALF_DTYPES else ():
                 if isinstance(saved[key], Tensor):
                     self.state[p][key] = saved[key].to(p.device, torch.float32, copy=True)
+        decode_loaded(self)  # a converted optimizer may have saved its moments in 8 bits
 
     def _saved_states(self, state_dict: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         for theirs, ours in zip(state_dict["param_groups"], self.param_groups, strict=True):
@@ -77,6 +79,9 @@ class FusedOptimizer(Optimizer):
 
     def _check_saved(self, group: Mapping[str, Any], states: list[Any]) -> None:
         self._require(self.defaults.keys() - group.keys() - {"differentiable"})
+        for state in filter(None, states):
+            if not state.keys().isdisjoint(self._moments):
+                self._require(set(self._moments) - state.keys())
 
     def _require(self, missing: set[str]) -> None:
         if missing:

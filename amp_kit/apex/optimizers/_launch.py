@@ -1,5 +1,6 @@
 """The step of an optimizer that is not converted: the same kernel, with nothing to judge."""
 
+import functools
 from collections import defaultdict
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from amp_kit import formats
-from amp_kit.formats import HALF_DTYPES, Format
+from amp_kit.formats import HALF_DTYPES
 from amp_kit.ops import dispatch
 from amp_kit.ops.kernels.judge import FACTOR, VERDICT_LENGTH
 from amp_kit.ops.kernels.update import Update
@@ -16,6 +17,8 @@ from amp_kit.parallel.shards import laid_out_like, local, locals_of, note_writes
 from amp_kit.rules import Rule
 from amp_kit.step.fused_step import update_args
 from amp_kit.step.slot import MASTER, STEP
+
+_kernel = functools.cache(Update)  # a GPU keeps a program for each such object
 
 
 def weights_to_step(group: dict[str, Any]) -> list[list[Tensor]]:
@@ -70,8 +73,8 @@ def apply_rule(
         [_count(state[p], device) for p in params] if rule.counts_steps(group) else absent
     )
 
-    stored: tuple[Format, ...] = (formats.Plain(full_dtype(params[0])),) * len(used)
-    kernel = Update(rule, formats.for_weight(with_masters and "fp32", dtype), stored)
+    stored = (formats.Plain(full_dtype(params[0])),) * len(used)
+    kernel = _kernel(rule, formats.for_weight(with_masters and "fp32", dtype), stored)
     args = update_args(plain_verdict(device), [rule.settings(group)], device)
     dispatch.run(kernel, list(map(locals_of, columns)), args)
     note_writes(params)
