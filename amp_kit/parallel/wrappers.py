@@ -222,7 +222,7 @@ def check_still_in_model(p: Tensor, current: Tensor | None, name: str) -> None:
     if not is_dtensor(p) or (is_dtensor(current) and _mesh_size(current) > _mesh_size(p)):
         raise RuntimeError(
             f"The model's {name!r} was replaced after convert, so the optimizer no longer trains "
-            f"it. {_SHARD_FIRST}"
+            f"it. To give it new values, use copy_. If it was sharded: {_SHARD_FIRST}"
         )
 
 

@@ -16,6 +16,7 @@ from amp_kit.parallel.hand_shards import HandShards
 from amp_kit.parallel.shards import local
 from amp_kit.recipe import Recipe
 from amp_kit.scalers import ConstantGradScaler
+from amp_kit.step.adapters import watch_peft
 from amp_kit.step.ddp import watch_for_wrapping
 from amp_kit.step.slot import Home, Slot, slot_of
 from amp_kit.step.twins import twins_among
@@ -37,6 +38,7 @@ class Conversion(Stored, kind="conversion"):
         self._kept: set[Slot] = set()
         self._by_storage: dict[int, list[int]] = {}  # the keys of `_slots`
         watch_for_wrapping()
+        watch_peft()
 
     def __getstate__(self) -> dict[str, Any]:
         """As a part of a model. An optimizer's copy brings the masters and all the rest along."""
