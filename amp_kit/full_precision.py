@@ -12,6 +12,7 @@ from amp_kit._torch import fsdp
 from amp_kit.model import lost_writes
 from amp_kit.model.conversion import listed_models, modules_of
 from amp_kit.model.plain import is_our_hook, stripped
+from amp_kit.model.weights import is_packed
 from amp_kit.step.model_state import serves_hand_shards
 from amp_kit.step.plain_optimizers import watch_plain_optimizers
 from amp_kit.step.release_limits import refuse_mid_round
@@ -73,6 +74,7 @@ def _tensors(modules: list[nn.Module]) -> dict[Place, Tensor]:
         (module, name): tensor
         for module in modules
         for name, tensor in _torch.own_tensors(module).items()
+        if not is_packed(module, tensor)
     }
 
 

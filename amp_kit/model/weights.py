@@ -134,4 +134,9 @@ def _castable(module: nn.Module, prefix: str = "") -> list[tuple[str, Tensor]]:
     tensors: list[tuple[str, Tensor]] = list(module.named_parameters(prefix, recurse=False))
     if isinstance(module, _torch.NormWithStatistics):
         tensors += module.named_buffers(prefix, recurse=False)
-    return tensors
+    return [(name, tensor) for name, tensor in tensors if not is_packed(module, tensor)]
+
+
+def is_packed(module: nn.Module, tensor: Tensor) -> bool:
+    """bitsandbytes can pack 4-bit codes into a float dtype, for FSDP. A cast scrambles them."""
+    return "quant_storage" in vars(module) and tensor is module.weight

@@ -82,6 +82,11 @@ def prepare_state(optimizer: torch.optim.Optimizer) -> None:
     # A moment may have been reset to zeros_like(p).
     if is_torchs(optimizer) and any(tensor.dtype in HALF_DTYPES for tensor in tensors):
         cast_state(optimizer, torch.float32)
+    # In its first step, bitsandbytes looks for the layers that keep 32-bit state among the weights
+    # in its groups, where it would find only stand-ins.
+    find_overrides = getattr(type(optimizer), "check_overrides", None)
+    if find_overrides is not None and not getattr(optimizer, "initialized", True):
+        find_overrides(optimizer)
 
 
 def check_complete(
@@ -91,7 +96,8 @@ def check_complete(
     if is_torchs(optimizer) and kind in _REQUIRED:
         settings, keys = (set(names.split()) for names in _REQUIRED[kind])
     elif rule is not None:
-        settings, keys = set(optimizer.defaults) - {"differentiable"}, set(rule.moments)
+        settings = set(optimizer.defaults) - {"differentiable"}
+        keys = set(rule.moments[: rule.moments_in_use({**optimizer.defaults, **group})])
     else:
         return
     if group.get("amsgrad"):

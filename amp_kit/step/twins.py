@@ -23,9 +23,10 @@ _EXPIRED = "_amp_kit_expired"
 
 
 def is_plain_float(tensor: Tensor) -> bool:
-    """Unlike a quantized weight, which wraps other tensors."""
+    """Unlike a quantized weight, which wraps other tensors or packs its codes into floats."""
     wraps_others = hasattr(tensor, "__tensor_flatten__") and not is_dtensor(tensor)
-    return (tensor.is_floating_point() or tensor.is_complex()) and not wraps_others
+    is_quantized = wraps_others or hasattr(tensor, "quant_state")
+    return (tensor.is_floating_point() or tensor.is_complex()) and not is_quantized
 
 
 def can_have_twin(tensor: Tensor) -> bool:
