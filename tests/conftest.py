@@ -1,6 +1,7 @@
 """Fixtures that run a test on every device and backend, and seeds that make it repeatable."""
 
 import gc
+import os
 import sys
 from collections import Counter
 from pathlib import Path
@@ -11,6 +12,8 @@ from hypothesis import HealthCheck, settings
 
 # tests/cuda cannot be a package, since it would hide NVIDIA's `cuda`.
 sys.path.append(str(Path(__file__).with_name("cuda")))
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built
 
 collect_ignore = ["zoo"]  # unless it is named, as `make check-models` does
 

@@ -1,6 +1,7 @@
 """What it takes for a model under `fully_shard` to run on other weights, or to be copied."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,23 +17,36 @@ _HOOK_TABLES = (
 )
 
 
-def _sharded(modules: Iterable[nn.Module]) -> list[Any]:
+def sharded(modules: Iterable[nn.Module]) -> list[Any]:
     kind = getattr(sys.modules.get(_PACKAGE), "FSDPModule", ())
     return [module for module in modules if isinstance(module, kind)]
 
 
 def reshard(modules: Iterable[nn.Module]) -> None:
     """After a forward, a module may still show its gathered weights."""
-    for module in _sharded(modules):
+    for module in sharded(modules):
         module.reshard()
 
 
 def _groups(modules: Iterable[nn.Module]) -> list[Any]:
     found: list[Any] = []
-    for state in (module._get_fsdp_state() for module in _sharded(modules)):
+    for state in (module._get_fsdp_state() for module in sharded(modules)):
         many = getattr(state, "_fsdp_param_groups", None)
         found += [state._fsdp_param_group] if many is None else many
     return list(dict.fromkeys(filter(None, found)))
+
+
+def stop_casting(modules: Iterable[nn.Module], *, sums_in_fp32: bool = False) -> None:
+    """Before their first forward, takes the half dtypes out of their `MixedPrecisionPolicy`."""
+    for module in sharded(modules):
+        state = module._get_fsdp_state()
+        in_fp32 = sums_in_fp32 or state._mp_policy.reduce_dtype == torch.float32
+        state._mp_policy = dataclasses.replace(
+            state._mp_policy, param_dtype=None, reduce_dtype=torch.float32 if in_fp32 else None
+        )
+        for group in _groups([module]):
+            for owner in (group, *group.fsdp_params):
+                owner.mp_policy = state._mp_policy
 
 
 @contextlib.contextmanager
@@ -65,7 +79,7 @@ def follow_weights(modules: list[nn.Module]) -> None:
 def hidden(modules: list[nn.Module]) -> Iterator[None]:
     """Inside, the modules hold their shards and nothing else of FSDP, which refuses a deep copy."""
     with contextlib.ExitStack() as undo:
-        for module in _sharded(modules):
+        for module in sharded(modules):
             undo.callback(setattr, module, "__class__", type(module))
             module.__class__ = type(module).__bases__[1]
         for attributes in map(vars, modules):

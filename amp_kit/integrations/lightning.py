@@ -2,26 +2,25 @@
 
 import contextlib
 import copy
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from amp_kit import _checks
 from amp_kit.convert import convert
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.integrations._borrowed import BorrowedModel
 from amp_kit.integrations._lightning_ddp import restore_comm_hooks, take_comm_hooks
+from amp_kit.integrations._options import reusable_options
 from amp_kit.model import scope
 from amp_kit.model.casts import casts_of
 from amp_kit.model.fp8.choice import choose_layers
 from amp_kit.model.hardware import default_dtype
 from amp_kit.model.islands import find_islands
 from amp_kit.model.operands import Operands
-from amp_kit.policy import find_policy, parse_dtype
+from amp_kit.policy import parse_dtype
 from amp_kit.step.optimizer import AMPOptimizer
 
 try:
@@ -37,10 +36,6 @@ except ModuleNotFoundError as error:
 
 __all__ = ["AMPPrecision"]
 
-_OPTIONS = [
-    p.name for p in inspect.signature(convert).parameters.values() if p.kind == p.KEYWORD_ONLY
-]
-
 
 class AMPPrecision(Precision):
     """Converts the module for each fit, validate, test or predict, and gives it back after.
@@ -50,12 +45,7 @@ class AMPPrecision(Precision):
 
     def __init__(self, mode: str = "naive", **options: Any) -> None:
         super().__init__()
-        for name in options.keys() - _OPTIONS:
-            raise TypeError(_checks.unknown("option", name, _OPTIONS))
-        find_policy(mode, options.get("opt_level"))
-        # A generator, as from module.children(), would serve only the first run.
-        lists = {name: list(x) for name, x in options.items() if isinstance(x, Iterator)}
-        self._options = {"mode": mode, **options, **lists}
+        self._options = reusable_options(mode, options)
         self._borrowed: BorrowedModel | None = None
         self._undo: contextlib.ExitStack | None = None  # what was done to the callbacks
         self._has_half_weights = False

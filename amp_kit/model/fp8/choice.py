@@ -28,13 +28,13 @@ Holders = dict[nn.Module | Tensor, list[nn.Module]]  # the linear layers that a 
 # The casts grow with a layer's sides, and the gain with their product. On an H100, torchao's
 # feed-forward block is reported to gain from a width of 1,024 on, and to lose at 512.
 _SHORTEST_SIDE, _FEWEST_WEIGHTS = 1024, 1024 * 4096
-_FLAGS = (int, np.bool_)
+FLAGS = (int, np.bool_)
 _AS_BEFORE = "so the model trains as it would without fp8."
 _log = logging.getLogger("amp_kit")
 
 
 def is_wanted(fp8: Fp8Option) -> bool:
-    return _checks.flag("fp8", fp8) if isinstance(fp8, _FLAGS) else fp8 is not None
+    return _checks.flag("fp8", fp8) if isinstance(fp8, FLAGS) else fp8 is not None
 
 
 def choose_layers(models: Sequence[nn.Module], fp8: Fp8Option, islands: Islands) -> set[nn.Module]:
@@ -55,7 +55,7 @@ def _choose(models: Sequence[nn.Module], fp8: Fp8Option, islands: Islands) -> se
     load_product()
     parts = Parts(models)
     obstacles = _linear_layers(parts, islands)
-    if isinstance(fp8, _FLAGS):
+    if isinstance(fp8, FLAGS):
         return _where_it_pays(models, parts, obstacles)
     if not (entries := entries_of(fp8)):
         warnings.warn(f"The list in fp8 is empty, {_AS_BEFORE}", stacklevel=2)

@@ -1,0 +1,58 @@
+"""Has accelerate leave precision to amp_kit, and use its optimizer for the gradients."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from amp_kit.step.optimizer import AMPOptimizer
+
+
+class AttachedAccelerator(Accelerator):  # type: ignore[misc]
+    _amp_kit_optimizer: Callable[[], AMPOptimizer | None]
+
+    def _start_amp_kit(self, optimizer: Callable[[], AMPOptimizer | None]) -> None:
+        self.native_amp, self.scaler = False, None  # which is all that bf16=True and fp16=True set
+        self._amp_kit_optimizer = optimizer
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if (optimizer := self._amp_kit_optimizer()) is None:
+            super().backward(loss, **kwargs)
+        else:
+            optimizer.backward(loss / self.gradient_accumulation_steps, **kwargs)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        """accelerate's clips begin with this."""
+        if (converted := self._amp_kit_optimizer()) is not None:
+            converted.unscale_()
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2
+    ) -> Any:
+        """torch would take the norm of half gradients in half."""
+        given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if (optimizer := self._amp_kit_optimizer()) is not None:
+            trained = (p for group in optimizer.param_groups for p in group["params"])
+            if _trainable(given) == _trainable(trained):
+                return optimizer.clip_grad_norm_(max_norm, norm_type)
+        return super().clip_grad_norm_(given, max_norm, norm_type)
+
+    @property
+    def optimizer_step_was_skipped(self) -> bool:
+        """The trainer holds its schedule back after such a step."""
+        optimizer = self._amp_kit_optimizer()
+        return bool(optimizer and optimizer.last_step and optimizer.last_step.skipped)
+
+
+def _trainable(params: Iterable[Tensor]) -> set[Tensor]:
+    return {p for p in params if p.requires_grad}
+
+
+def remove_autocast(model: nn.Module) -> None:
+    """From a model that accelerate has prepared. Its own way would drop TRL's forward too."""
+    attributes = vars(model)
+    if (forward := attributes.pop("_original_forward", None)) is not None:
+        attributes["forward"] = forward
+        if getattr(forward, "__func__", None) is type(model).forward:
+            del attributes["forward"]

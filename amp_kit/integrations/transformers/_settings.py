@@ -1,0 +1,119 @@
+"""Joins the options of `attach` with the trainer's own arguments, and converts by them."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from amp_kit import _checks
+from amp_kit._torch import fsdp
+from amp_kit.convert import convert
+from amp_kit.integrations._options import reusable_options
+from amp_kit.model.conversion import bare
+from amp_kit.model.fp8.choice import FLAGS, choose_layers, is_wanted
+from amp_kit.model.hardware import default_dtype
+from amp_kit.model.islands import find_islands
+from amp_kit.model.parts import Parts
+from amp_kit.policy import CONVERTED, parse_dtype
+from amp_kit.recipe import Recipe
+from amp_kit.step.kinds import check_servable
+from amp_kit.step.optimizer import AMPOptimizer
+from amp_kit.step.release_limits import check_releasable
+from amp_kit.step.wrapper import check_wrappable
+
+# Up to here, rounding the sum in bf16 adds about as much error as each gradient has anyway.
+_MOST_MICROBATCHES_IN_HALF = 16
+_ABOUT_THE_FORWARD = (
+    "mode",
+    "opt_level",
+    "dtype",
+    "cast_inputs",
+    "output_fp32",
+    "keep_fp32",
+    "fp8",
+)
+_ABOUT_THIS_MODEL = ("keep_fp32", "fp8", "groups", "sync_buffers")
+
+
+class Settings:
+    def __init__(self, trainer: Any, mode: str, options: dict[str, Any]) -> None:
+        """Changes nothing, and refuses now what `convert` would refuse in the options later."""
+        options = reusable_options(mode, options)
+        if options.pop("max_grad_norm", None) is not None:
+            raise ValueError(
+                "The trainer has its own max_grad_norm, and amp_kit clips by that. Set it in "
+                "TrainingArguments, and leave it out of attach."
+            )
+        self.half = options["dtype"] = _half(trainer, options.get("dtype"))
+        options |= _as_patterns(bare(trainer.model), options)
+        accumulates_long = trainer.args.gradient_accumulation_steps > _MOST_MICROBATCHES_IN_HALF
+        self._sums_in_fp32 = _checks.flag("fp32_grads", options.pop("fp32_grads", accumulates_long))
+        self._options = options
+        self.recipe = self._tried_on_one_weight()
+
+    @property
+    def forward_options(self) -> dict[str, Any]:
+        """For a model without an optimizer that is to compute as the trained one does."""
+        return {name: x for name, x in self._options.items() if name in _ABOUT_THE_FORWARD}
+
+    def _tried_on_one_weight(self) -> Recipe:
+        model = nn.ParameterList([torch.zeros(1, device="cpu")])
+        options = {name: x for name, x in self._fresh().items() if name not in _ABOUT_THIS_MODEL}
+        # Without a sharded model, convert refuses release_grads among several processes.
+        releases = options.pop("release_grads", False)
+        convert(model, torch.optim.SGD(model), fp32_grads=self._sums_in_fp32, **options)
+        recipe: Recipe = vars(model)[CONVERTED].recipe
+        return replace(recipe, release_grads=releases)
+
+    def _fresh(self) -> dict[str, Any]:
+        """Each optimizer has its own scaler, or an earlier one would hold up the scale's round."""
+        return self._options | {"loss_scale": copy.deepcopy(self._options.get("loss_scale"))}
+
+    def convert_for_training(self, model: nn.Module, optimizer: Optimizer) -> AMPOptimizer:
+        conversion = vars(bare(model)).get(CONVERTED)
+        if conversion is None:
+            return self._convert(model, optimizer)
+        # An evaluation or an earlier run has converted it. FSDP would not let it be reverted.
+        scaler = copy.deepcopy(self.recipe.scaler)
+        recipe = replace(conversion.recipe, scaler=scaler, release_grads=self.recipe.release_grads)
+        check_wrappable(optimizer)
+        check_servable(optimizer, recipe, {self.half})
+        if recipe.release_grads:
+            for p in model.parameters():
+                conversion.slot(p).skips = None  # the earlier optimizer has been dropped
+            check_releasable([model], [optimizer])
+        conversion.recipe = recipe
+        return AMPOptimizer._around([optimizer], conversion)[0]
+
+    def convert_for_evaluation(self, model: nn.Module) -> None:
+        """The optimizer is dropped. It is there so that the weights get masters, to train later."""
+        if CONVERTED not in vars(bare(model)):
+            self._convert(model, torch.optim.SGD(model.parameters()), release_grads=False)
+
+    def _convert(self, model: nn.Module, optimizer: Optimizer, **changes: Any) -> AMPOptimizer:
+        is_sharded = bool(fsdp.sharded(model.modules()))
+        options = self._fresh() | changes
+        options["fp32_grads"] = self._sums_in_fp32 and not is_sharded  # FSDP keeps its own sums
+        converted: AMPOptimizer = convert(model, optimizer, **options)[1]
+        fsdp.stop_casting(model.modules(), sums_in_fp32=self._sums_in_fp32)
+        return converted
+
+
+def _half(trainer: Any, dtype: torch.dtype | str | None) -> torch.dtype:
+    """An explicit dtype wins, since TRL sets bf16=True by default."""
+    if dtype is not None:
+        return parse_dtype(dtype)
+    asked = trainer.accelerator.mixed_precision
+    return default_dtype(trainer.args.device) if asked == "no" else parse_dtype(asked)
+
+
+def _as_patterns(model: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    """Names outlast FSDP and `model_init`, which replace the parameters or the whole model."""
+    parts, islands = Parts([model]), find_islands([model], options.get("keep_fp32", ()))
+    patterns: dict[str, Any] = {"keep_fp32": parts.patterns_for(islands)}
+    if is_wanted(fp8 := options.get("fp8")) and not isinstance(fp8, FLAGS):
+        patterns["fp8"] = parts.patterns_for(choose_layers([model], fp8, islands)) or False
+    return patterns
