@@ -77,6 +77,10 @@ PLANTED = {
 def test_a_planted_fault_is_found_and_each_fix_cures_it(case, mode):
     build, settings, fault, options = PLANTED[case]
     report = diagnose(build(), mode, **settings)
+    if mode == "O1" and fault[2] in ("rms", "block"):  # it computes squares and exp in fp32
+        assert report.fault is None
+        assert worst_error(build, mode, **settings) < 0.01
+        return
     assert report.fault == fault
     assert [set(fix) for fix in report.fixes] == [options, {"dtype", "loss_scale"}]
     assert worst_error(build, mode, **settings) > 0.5
