@@ -51,7 +51,8 @@ class MisuseGuard:
                 "trains several optimizers, convert them together, as a list. If the gradients "
                 "are not wanted, or are those that a new group brought along, call "
                 "optimizer.zero_grad() first. Under a trainer that calls backward itself, convert "
-                'with dtype="bf16", which needs no scale.'
+                'with dtype="bf16", which needs no scale. For Hugging Face\'s Trainer, call '
+                "amp_kit.integrations.transformers.attach(trainer) in place of convert."
             )
         self.forget_strays()
 

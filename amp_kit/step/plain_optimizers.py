@@ -51,9 +51,10 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if any(slot.param.dtype in HALF_DTYPES and slot.master_option for slot in slots):
         raise RuntimeError(
             f"A plain {type(optimizer).__name__} is about to update half weights of a converted "
-            "model, without masters. Use the optimizer that convert returned: Hugging Face's "
-            "Trainer takes it as optimizers=(optimizer, None). For a new one, use "
-            "amp_kit.AMPOptimizer(optimizer)."
+            "model, without masters. Use the optimizer that convert returned, or for a new one "
+            "amp_kit.AMPOptimizer(optimizer). With Hugging Face's Trainer, call "
+            "amp_kit.integrations.transformers.attach(trainer) in place of convert, or pass "
+            "optimizers=(optimizer, None)."
         )
     if any(HEADER in group for group in plain):
         decode_loaded(optimizer)
