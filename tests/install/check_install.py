@@ -18,6 +18,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = "amp_kit/ops/cuda/sources"
+NO_COMPILER = "no-such-compiler"
 # After the README's example, in the same process.
 EPILOGUE = """
 import sys
@@ -126,7 +127,7 @@ def check_use(env, backend):
 
 def from_wheel(env, wheel):
     check_contents(wheel, extensions=1)
-    env.install(wheel)
+    env.install(wheel, CXX=NO_COMPILER)  # it has its kernels, and must not need one
     return check_use(env, "native")
 
 
@@ -140,8 +141,13 @@ def from_git(env):
     return check_use(env, "native")
 
 
+def from_git_without_compiler(env):
+    env.install(f"git+{ROOT.as_uri()}", CXX=NO_COMPILER)
+    return check_use(env, "reference")
+
+
 def no_compiler(env):
-    env.install(env.sdist(), CXX="no-such-compiler")
+    env.install(env.sdist(), CXX=NO_COMPILER)
     return check_use(env, "reference")
 
 
@@ -159,6 +165,7 @@ def failing_compiler(env):
 WAYS = {
     "wheel": wheel_from_sdist,
     "git": from_git,
+    "git-no-compiler": from_git_without_compiler,
     "no-compiler": no_compiler,
     "failing-compiler": failing_compiler,
 }
