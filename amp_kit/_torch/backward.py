@@ -27,6 +27,11 @@ def before_each_pass(callback: Callable[[Any], None]) -> None:
     autograd._engine_run_backward = never_compiled(run_backward)
 
 
+def at_end_of_pass(callback: Callable[[], None]) -> None:
+    """From inside it. This comes before all that was given to `after_backward`."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def hooks_of(weight: Tensor) -> list[Hooks]:
     """Those that see its gradient arrive, and those that see it accumulated."""
     return list(filter(None, (weight._backward_hooks, weight._post_accumulate_grad_hooks)))

@@ -22,6 +22,7 @@ from amp_kit.model.islands import Islands
 from amp_kit.model.operands import Operands
 from amp_kit.model.statistics import StatisticsGuard
 from amp_kit.model.weights import flatten_rnns
+from amp_kit.parallel.wrappers import Replica
 from amp_kit.policy import CONVERTED, Policy
 
 _log = logging.getLogger("amp_kit")
@@ -52,8 +53,8 @@ def modules_of(models: list[nn.Module]) -> list[nn.Module]:
 def bare(model: nn.Module) -> nn.Module:
     """Without the wrappers of torch.compile and DDP. `keep_fp32` goes by this module's names."""
     model = _torch.uncompiled(model)
-    is_wrapper = isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel))
-    return bare(model.module) if is_wrapper else model  # type: ignore[arg-type]
+    wrappers = nn.parallel.DistributedDataParallel, nn.DataParallel, Replica
+    return bare(model.module) if isinstance(model, wrappers) else model
 
 
 def unwrap(model: nn.Module) -> nn.Module:

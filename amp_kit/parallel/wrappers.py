@@ -33,6 +33,12 @@ AVERAGED_TOO_LATE = (
 _SHARD_FIRST = "The order is: parallelize_module and fully_shard, build the optimizer, convert."
 
 
+class Replica(nn.Module):
+    """A wrapper of ours that, like torch's DDP, keeps its `module` the same on all ranks."""
+
+    module: nn.Module
+
+
 def _is_a(value: object, module: str, name: str) -> bool:
     """Without importing the module: if nobody has, there is no such object."""
     return isinstance(value, getattr(sys.modules.get(f"torch.distributed.{module}"), name, ()))
@@ -85,6 +91,11 @@ def check_averaged_in_backward(models: list[nn.Module], trained: list[Tensor]) -
     has_replicas = is_distributed() and dist.get_world_size() > 1
     if ddps_around(models, set(trained)) or (has_replicas and not any(map(is_dtensor, trained))):
         raise ValueError(AVERAGED_TOO_LATE)
+
+
+def check_replicable(weights: list[Tensor]) -> None:
+    if any(map(is_dtensor, weights)):
+        raise TypeError(_DDP_OVER_DTENSORS)
 
 
 def on_every_rank(params: list[Any]) -> set[Tensor]:

@@ -13,7 +13,7 @@ from amp_kit import _torch
 from amp_kit._stored import Stored
 from amp_kit._torch.distributed import after_ddp_broadcasts, delayed_weights
 from amp_kit.formats.base import dense_strides
-from amp_kit.parallel.wrappers import AVERAGED_TOO_LATE, weights_of_new_ddp
+from amp_kit.parallel.wrappers import AVERAGED_TOO_LATE, check_replicable, weights_of_new_ddp
 from amp_kit.step.held import restore_master
 from amp_kit.step.slot import slot_of
 from amp_kit.step.sums import Sum
@@ -28,13 +28,28 @@ def watch_for_wrapping() -> None:
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    slots = list(filter(None, map(slot_of, weights_of_new_ddp(parent, name, child))))
-    if any(slot.arrivals.claimant and slot.conversion.recipe.release_grads for slot in slots):
-        raise ValueError(AVERAGED_TOO_LATE)
-    if slots:
+    weights = weights_of_new_ddp(parent, name, child)
+    _check_not_released(weights)
+    if any(map(slot_of, weights)):
         _broadcast_masters(delayed_weights(parent), parent.process_group, 0)
     if isinstance(parent, DistributedDataParallel) and child is not None and has_sums(child):
         average_sums(parent)
+
+
+def _check_not_released(weights: list[Tensor]) -> None:
+    slots = filter(None, map(slot_of, weights))
+    if any(slot.arrivals.claimant and slot.conversion.recipe.release_grads for slot in slots):
+        raise ValueError(AVERAGED_TOO_LATE)
+
+
+def replicate(weights: list[Tensor]) -> None:
+    """For a `Replica`: gives all ranks the weights and the masters of rank 0."""
+    check_replicable(weights)
+    _check_not_released(weights)
+    for p in weights:
+        dist.broadcast(values := p.detach().contiguous(), src=0)
+        p.detach().copy_(values)
+    _broadcast_masters(weights, None, 0)
 
 
 def _on_broadcast(module: nn.Module, ignored: Container[str], group: Any, source: int) -> None:
@@ -76,10 +91,10 @@ class BeforeForward(Stored, kind="before DDP's forward"):
 
 
 def has_sums(module: nn.Module) -> bool:
-    return any(map(_sum_of, module.parameters()))
+    return any(map(sum_of, module.parameters()))
 
 
-def _sum_of(p: Tensor) -> Sum | None:
+def sum_of(p: Tensor) -> Sum | None:
     slot = slot_of(p)
     return slot.sum if slot is not None and slot.sum.is_kept else None
 
@@ -101,7 +116,7 @@ def reduce_in_fp32(reduce: Reduce, bucket: Any) -> torch.futures.Future[Tensor]:
     if shown.layout == torch.strided and shown.itemsize == 2:
         sums = shown.float()
         for p, grad in zip(bucket.parameters(), bucket.gradients(), strict=True):
-            if (keeper := _sum_of(p)) is not None:
+            if (keeper := sum_of(p)) is not None:
                 # The bucket holds each gradient in its weight's order in memory.
                 start, strides = grad.storage_offset(), dense_strides(p)
                 total = sums.as_strided(p.shape, strides, start - shown.storage_offset())

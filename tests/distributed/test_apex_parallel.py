@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import amp_kit
 from amp_kit.apex import amp, optimizers
@@ -118,6 +119,144 @@ def test_gradients_are_reduced_as_in_apex_and_buffers_stay_apart(options, total,
     assert results == [([total, 2, total], None, 8), ([total, 6, total], None, 24)]
 
 
+class Chain(nn.Module):
+    """The gradient of each weight is the input."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (nn.Parameter(torch.zeros(1)) for _ in range(2))
+
+    def forward(self, grad, names="ab", reentrant=False):
+        total = torch.zeros(1, requires_grad=True)
+        for name in names:
+
+            def add(total, name=name):
+                return total + getattr(self, name).float() * grad
+
+            total = checkpoint(add, total, use_reentrant=True) if reentrant else add(total)
+        return total.sum()
+
+
+def two_losses_of_one_forward(model, backward, grad):
+    loss = model(grad / 2)
+    backward(loss, retain_graph=True)
+    backward(loss)
+
+
+def two_forwards_first(model, backward, grad):
+    for loss in model(grad / 2), model(grad / 2):
+        backward(loss)
+
+
+def enabled_after_the_forward(model, backward, grad):
+    model.disable_allreduce()
+    backward(model(grad, "a"))
+    loss = model(grad, "b")
+    model.enable_allreduce()
+    backward(loss)
+
+
+def after_a_failed_pass(model, backward, grad):
+    hook = model.module.a.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        backward(model(grad))
+    hook.remove()
+    model.zero_grad()
+    backward(model(grad))
+
+
+def past_the_wrapper(model, backward, grad):
+    backward(model.module(grad))
+
+
+def reentrant_checkpoints(model, backward, grad):
+    backward(model(grad / 2, "abab", reentrant=True))
+
+
+def weights_of_one_rank(model, backward, grad):
+    backward(model(16, "ab"[dist.get_rank()]))
+
+
+def with_a_gradient_penalty(model, backward, grad):
+    torch.autograd.grad(loss := model(grad), model.module.a, create_graph=True)
+    backward(loss)
+
+
+def step_after(habit, level):
+    model = Chain()
+    opt, backward = torch.optim.SGD(model.parameters(), lr=1), torch.Tensor.backward
+    if level is not None:
+        model, opt = amp.initialize(model, opt, opt_level=level, loss_scale=128)
+        backward = opt.backward
+    habit(DDP(model), backward, 4 + 8 * dist.get_rank())
+    opt.step()
+    return [p.item() for p in model.parameters()]
+
+
+@pytest.mark.parametrize("level", [None, "O2"])
+@pytest.mark.parametrize(
+    "habit",
+    [
+        *(two_losses_of_one_forward, two_forwards_first, enabled_after_the_forward),
+        *(after_a_failed_pass, past_the_wrapper, reentrant_checkpoints, weights_of_one_rank),
+        with_a_gradient_penalty,
+    ],
+)
+def test_every_backward_pass_is_averaged(habit, level):
+    assert ranks.run(2, step_after, habit, level) == [[-8, -8]] * 2
+
+
+def an_optimizer_for_each_loss(delays):
+    model = Chain()
+    opts = [torch.optim.SGD([p], lr=2**30) for p in model.parameters()]
+    model, opts = amp.initialize(model, opts, opt_level="O2", loss_scale=2**16, num_losses=2)
+    model = DDP(model)
+    for index, name in enumerate("ab"):
+        (model.disable_allreduce if delays and not index else model.enable_allreduce)()
+        loss = model(4 + 8 * dist.get_rank(), name) * 2**-30  # too small for fp16, once unscaled
+        with amp.scale_loss(loss, opts[index], loss_id=index) as scaled_loss:
+            scaled_loss.backward()
+    for opt in opts:
+        opt.step()
+    return [p.item() for p in model.parameters()]
+
+
+@pytest.mark.parametrize("delays", [False, True])
+def test_unscaled_gradients_of_another_loss_keep_their_bits(delays):
+    assert ranks.run(2, an_optimizer_for_each_loss, delays) == [[-8, -8]] * 2
+
+
+def sums_and_masters():
+    model, rank = Chain(), dist.get_rank()
+    nn.init.constant_(model.a, 1 + 2**-12 * (1 + rank))
+    opt = torch.optim.SGD(model.parameters(), lr=1)
+    model, opt, _ = amp_kit.convert(model, opt, dtype="bf16", fp32_grads=True)
+    model = DDP(model)
+    for grad in (1, 2**-10 * rank, 2**-10 * rank):
+        opt.backward(model(grad, "b"))
+    opt.step()
+    return [opt.master(p).item() for p in model.parameters()]
+
+
+def test_masters_and_fp32_sums_keep_their_bits_over_the_ranks():
+    assert ranks.run(2, sums_and_masters) == [[1 + 2**-12, -1 - 2**-10]] * 2
+
+
+def what_it_cannot_reduce():
+    model = DDP(Chain(), gradient_average=False)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        model(1, "aa", reentrant=True).backward()
+    with pytest.raises(TypeError, match="DTensor"):
+        DDP(fully_shard(nn.Linear(2, 2)))
+    model = DDP(nn.Embedding(2, 2, sparse=True))
+    with pytest.raises(RuntimeError, match="sparse=False"):
+        model(torch.tensor([0])).sum().backward()
+
+
+def test_what_it_cannot_reduce_is_refused():
+    ranks.run(2, what_it_cannot_reduce)
+
+
 def large_half_gradient(in_fp32):
     model = DDP(Scalars().half(), allreduce_always_fp32=in_fp32, gradient_predivide_factor=0.5)
     model(40000).backward()
@@ -153,13 +292,12 @@ def overflow_of_a_companion_before_averaging():
     opts = [torch.optim.SGD(model.parameters(), lr=1) for model in models]
     models, opts = amp.initialize(models, opts, opt_level="O2", loss_scale=128)
     a, b = map(DDP, models)
-    with (
-        a.no_sync(),
-        b.no_sync(),
-        amp.scale_loss(a(1) + b(INF if dist.get_rank() else 1), opts) as x,
-    ):
+    for model in (a, b):
+        model.disable_allreduce()
+    with amp.scale_loss(a(1) + b(INF if dist.get_rank() else 1), opts) as x:
         x.backward()
     for model, opt in zip((a, b), opts, strict=True):
+        model.enable_allreduce()
         opt.backward(model(1))
         opt.step()
     return [opt.last_step.skipped for opt in opts]
