@@ -148,6 +148,13 @@ def test_rounding_at_random_is_refused_without_bias_correction(options):
         opt.step()
 
 
+@pytest.mark.parametrize("case", ["adam", "sgd"])
+def test_a_step_may_be_called_from_compiled_code(case):
+    model, opt = start(case, "plain")
+    opt.step = torch.compile(opt.step, backend="eager")
+    assert_follows(train(model, opt, range(2)), case, range(2))
+
+
 def test_a_subclass_keeps_its_own_step():
     class Doubled(FusedSGD):
         def step(self):

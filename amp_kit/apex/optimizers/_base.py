@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from amp_kit import _torch
 from amp_kit.formats import HALF_DTYPES
 from amp_kit.step.saved_blocks import decode_loaded
 from amp_kit.step.slot import MASTER
@@ -51,6 +52,7 @@ class FusedOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
+    @_torch.outside_compile  # the kernels take no traced tensors
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
