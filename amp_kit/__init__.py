@@ -70,6 +70,8 @@ _LAZY = {"benchmark": "amp_kit.bench", "diagnose": "amp_kit.diagnosis"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "apex":  # it adds an import hook, so only for those who ask
+        return importlib.import_module("amp_kit.apex")
     if name not in _LAZY:
         raise AttributeError(f"module 'amp_kit' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

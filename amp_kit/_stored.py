@@ -1,5 +1,6 @@
 """How amp_kit's objects are pickled. A pickle names `restore`, so classes are free to move."""
 
+import importlib
 from typing import Any, ClassVar
 
 VERSION = 2  # the pickles of 0.1.0 name classes, and _legacy.py loads those
@@ -13,6 +14,8 @@ def restore(version: int, kind: str) -> Any:
             f"The pickle has format version {version}, and this amp_kit reads up to {VERSION}. "
             "Upgrade amp_kit."
         )
+    if kind not in _KINDS:
+        importlib.import_module("amp_kit.apex")  # `import amp_kit` leaves it out
     return _KINDS[kind].__new__(_KINDS[kind])
 
 

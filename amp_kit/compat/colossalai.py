@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 
 from amp_kit import _checks
-from amp_kit.apex._options import Options
 from amp_kit.compat.checkpoints import accept_prefix
 from amp_kit.compat.optimizers import (
     ColossalApexOptimizer,
@@ -50,6 +49,8 @@ def convert_to_torch_amp(
 
 
 def convert_to_apex_amp(model: Any, optimizer: Any, amp_config: Config = None) -> tuple[Any, Any]:
+    from amp_kit.apex._options import Options  # only now, since that package adds an import hook
+
     config, common = _read(amp_config, [field.name for field in dataclasses.fields(Options)])
     options = Options(**config, dtype=(amp_config or {}).get("dtype"))
     if not options.is_enabled():

@@ -5,6 +5,8 @@ import importlib
 import importlib.util
 import inspect
 import pickle
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -84,6 +86,20 @@ def test_tools_that_probe_a_module_get_the_usual_answers(module):
         assert getattr(module, module.__all__[0]) == 1
     with mock.patch(f"{module.__name__}.contrib", 1, create=True):
         assert module.contrib == 1
+
+
+FRESH_PROCESS = """
+import pickle, sys, amp_kit
+assert not any(type(x).__module__.startswith("amp_kit") for x in sys.meta_path)
+assert pickle.load(sys.stdin.buffer).scaler.scale == 65536
+del amp_kit.apex
+assert amp_kit.apex.amp
+"""
+
+
+def test_importing_amp_kit_adds_no_import_hook_and_still_reaches_apex():
+    scale = amp.initialize(*weights(0))[1]._loss_scales[0]
+    subprocess.run([sys.executable, "-c", FRESH_PROCESS], input=pickle.dumps(scale), check=True)
 
 
 @pytest.mark.parametrize("loss_scale", ["dynamic", 1])
