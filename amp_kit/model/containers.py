@@ -162,7 +162,12 @@ def _shallow_copy(value: Any) -> Any:
         for name, item in vars(value).items():
             object.__setattr__(twin, name, None if isinstance(item, weakref.ref) else item)
         return twin
-    return type(value)(value) if type(value) in (list, dict) else copy.copy(value)
+    if type(value) in (list, dict):
+        return type(value)(value)
+    if isinstance(value, dict) and torch.compiler.is_compiling():
+        # Under torch.compile, the copy of a Hugging Face output has lost its entries.
+        return _fill(copy.copy(value), dict(value.items()))
+    return copy.copy(value)
 
 
 def _fill(container: Any, changes: dict[Any, Any]) -> Any:
