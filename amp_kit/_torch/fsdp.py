@@ -36,6 +36,11 @@ def _groups(modules: Iterable[nn.Module]) -> list[Any]:
     return list(dict.fromkeys(filter(None, found)))
 
 
+def groups_of_weights(module: nn.Module) -> list[list[nn.Parameter]]:
+    """Those that are gathered together. Several modules may share one group."""
+    return [[each.sharded_param for each in group.fsdp_params] for group in _groups([module])]
+
+
 def stop_casting(modules: Iterable[nn.Module], *, sums_in_fp32: bool = False) -> None:
     """Before their first forward, takes the half dtypes out of their `MixedPrecisionPolicy`."""
     for module in sharded(modules):

@@ -11,6 +11,7 @@ from amp_kit import _checks
 from amp_kit.model.names import Names
 
 Part = nn.Module | type[nn.Module] | Tensor | str
+_WRAPPED = "._checkpoint_wrapped_module"
 
 
 def entries_of(option: Any) -> list[Any]:
@@ -23,6 +24,8 @@ class Parts:
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         modules = [pair for model in models for pair in model.named_modules(remove_duplicate=False)]
+        # torch's checkpoint wrapper adds to the names, but not to those in a state dict.
+        modules += [(name.replace(_WRAPPED, ""), x) for name, x in modules if _WRAPPED in name]
         self.modules = Names(modules)
         self.parameters = Names(
             pair

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from amp_kit import _torch
+from amp_kit._torch import fsdp
 from amp_kit._torch.distributed import delayed_weights
 from amp_kit.parallel.groups import ParallelGroups, all_reduced, device_for, is_distributed, size_of
 from amp_kit.parallel.marks import sharding
@@ -51,7 +52,7 @@ def is_local_sgd_state(state: object) -> bool:
 def check_wrappers(
     models: list[nn.Module], plan: Mapping[Tensor, torch.dtype], own_hook: type
 ) -> None:
-    for name, module in (pair for model in models for pair in model.named_modules()):
+    for model, module in ((each, part) for each in models for part in each.modules()):
         if _is_a(module, "fsdp", "FullyShardedDataParallel"):
             raise TypeError(_FSDP1)
         if isinstance(module, nn.DataParallel):
@@ -59,7 +60,7 @@ def check_wrappers(
                 "DataParallel's copies cannot be converted. Use DistributedDataParallel."
             )
         if _is_a(module, "fsdp", "FSDPModule"):
-            _check_fsdp(name, module, plan)
+            _check_fsdp(model, module, plan)
     if any(_torch.is_shard_hidden_by_ddp(p) for model in models for p in model.parameters()):
         raise TypeError(_DDP_OVER_DTENSORS)
     if any(_torch.ddp_is_customized(ddp, own_hook) for ddp in ddps_around(models, plan)):
@@ -133,22 +134,23 @@ def _is_built(ddp: nn.Module) -> bool:
     return "bucket_bytes_cap" in vars(ddp)
 
 
-def _check_fsdp(name: str, module: nn.Module, plan: Mapping[Tensor, torch.dtype]) -> None:
+def _check_fsdp(model: nn.Module, module: nn.Module, plan: Mapping[Tensor, torch.dtype]) -> None:
     if _torch.fsdp_has_run(module) and any(p in plan for p in module.parameters()):
         raise ValueError(
             "This model has run under fully_shard, which has fixed its dtypes. The order is: "
             "fully_shard, build the optimizer, convert, and only then the first forward."
         )
-    inner = [m for m in module.modules() if m is not module and _is_a(m, "fsdp", "FSDPModule")]
-    taken = {p for other in inner for p in other.parameters()}
-    own = {n: p for n, p in module.named_parameters(name) if p not in taken and is_dtensor(p)}
-    dtypes = {plan.get(p, p.dtype): n for n, p in own.items() if p.requires_grad}
-    if len(dtypes) > 1:
-        raise ValueError(
-            f"fully_shard needs one dtype in each group, but {dtypes.get(torch.float32)!r} stays "
-            "in fp32 beside half weights. Call fully_shard on each batch norm and keep_fp32 module "
-            'by itself first, give a single weight a module of its own, or use mode="torch".'
-        )
+    for weights in fsdp.groups_of_weights(module):
+        dtypes = {plan.get(p, p.dtype): p for p in weights if p.requires_grad}
+        if len(dtypes) > 1:
+            name = next(
+                (n for n, p in model.named_parameters() if p is dtypes.get(torch.float32)), None
+            )
+            raise ValueError(
+                f"fully_shard needs one dtype in each group, but {name!r} stays in fp32 beside "
+                'half weights. Use mode="torch", or call fully_shard on each batch norm and '
+                "keep_fp32 module by itself first. A single weight needs a module of its own."
+            )
 
 
 def check_sharding(
