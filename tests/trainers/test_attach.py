@@ -154,6 +154,17 @@ def test_a_callback_sees_true_clipped_gradients(limit):
     assert_follows_fp32(trainer, max_grad_norm=limit)
 
 
+def test_weights_outside_the_optimizer_do_not_count_in_the_clip():
+    def run(*callbacks):
+        sgd = torch.optim.SGD((model := llama()).lm_head.parameters(), 0.1)
+        trainer = trained(model, FP16, given={"optimizers": (sgd, None), "callbacks": [*callbacks]})
+        return weights(model), logged(trainer, "grad_norm")
+
+    (read, read_norms), (fused, norms) = run(Reader()), run()
+    assert read_norms == pytest.approx(norms, rel=1e-3) and 0.5 < min(norms) < max(norms) < 5
+    assert_follows(read, fused, START)
+
+
 class ClipsByValue(Trainer):
     def _clip_grad_norm(self, model):
         self.accelerator.clip_grad_value_(model.parameters(), 0.01)
@@ -194,6 +205,16 @@ def test_a_resumed_run_is_bit_identical(name, dtype):
     assert resumed.optimizer.optimizer.loss_scale == unbroken.optimizer.optimizer.loss_scale
 
 
+@pytest.mark.parametrize("only_model", [False, True])
+def test_a_model_that_is_given_in_half_resumes_with_all_its_bits(only_model):
+    def run(resume=None):
+        arguments = SAVING | {"save_only_model": only_model, "lr_scheduler_type": "constant"}
+        amp = BF16 | {"keep_fp32": "*.norm"}
+        return weights(trained(llama().bfloat16(), amp, resume, **arguments).model)
+
+    assert torch.equal(run(), run("run/checkpoint-2"))
+
+
 def test_a_run_that_began_without_amp_kit_goes_on():
     first = trainer_for(llama(), **SAVING)
     first.accelerator.scaler = torch.amp.GradScaler("cpu", 1)  # it leaves a file
@@ -210,6 +231,21 @@ def test_save_model_writes_the_masters_for_from_pretrained(amp):
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
     assert loaded.dtype == torch.float32 and torch.equal(weights(loaded), weights(model))
     assert model.state_dict()["lm_head.weight"].dtype == HALVES[amp["dtype"]]
+
+
+def test_a_subclass_that_saves_in_its_own_way_writes_the_masters():
+    class Saves(Trainer):
+        def save_model(self, output_dir):
+            self.model.save_pretrained(output_dir)
+
+    trained(model := llama(), BF16, kind=Saves).save_model("final")
+    assert torch.equal(weights(AutoModelForCausalLM.from_pretrained("final")), weights(model))
+
+
+@pytest.mark.filterwarnings("ignore:::torch")
+def test_a_compiled_model_keeps_its_loss_and_follows_fp32():
+    assert_follows_fp32(trained(llama(), BF16, torch_compile_backend="eager"))
+    torch.compiler.reset()
 
 
 def test_the_best_model_is_loaded_with_all_its_bits():

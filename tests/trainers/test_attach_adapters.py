@@ -104,6 +104,13 @@ def test_the_best_adapters_are_loaded_and_saved_with_all_their_bits():
         assert not torch.equal(saved, saved.bfloat16().float())
 
 
+def test_a_trained_prompt_is_saved_with_all_its_bits():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    trained(model := peft.get_peft_model(llama(), config), BF16).save_model("final")
+    saved = peft.load_peft_weights("final")["prompt_embeddings"]
+    assert torch.equal(saved.flatten(), weights(model))
+
+
 @pytest.mark.parametrize("storage", [torch.float32, torch.bfloat16])
 def test_codes_that_are_packed_into_floats_are_never_cast(storage):
     model = in_4_bits(bnb_4bit_quant_storage=storage).train()

@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from accelerate import FullyShardedDataParallelPlugin, PartialState
 from accelerate.utils import DistributedType
@@ -29,6 +30,8 @@ from trainer_rig import (
     with_lora,
 )
 from transformers import AutoModelForCausalLM, Trainer
+
+from amp_kit.integrations.transformers import attach
 
 sys.path.append(str(Path(__file__).parents[1] / "distributed"))
 import ranks
@@ -163,3 +166,28 @@ def test_dpo_begins_at_ln_2(layout, amp):
     for losses in on_two_ranks(dpo_losses, layout, amp):
         assert losses[0] == pytest.approx(math.log(2), abs=1e-6)
         assert losses == pytest.approx(logged(reference, "loss"), rel=0.01)
+
+
+def dtypes_with_fp32_parts(keep_fp32):
+    config = {"fsdp_config": {"activation_checkpointing": True}}
+    amp = BF16 | {"keep_fp32": keep_fp32}
+    model = llama()
+    model.model.layers[0].mlp.requires_grad_(False)
+    with dtypes_of_products(model) as seen:
+        trained(model, amp, **LAYOUTS["FSDP2"], **config, max_steps=1)
+    return seen
+
+
+def refusals_under_fsdp():
+    with pytest.raises(ValueError, match=r"'lm_head.weight' stays in fp32.*mode=.torch"):
+        dtypes_with_fp32_parts("lm_head")  # accelerate groups it with the final norm
+    trainer = trainer_for(llama(), **LAYOUTS["FSDP2"])
+    trainer.evaluate()
+    with pytest.raises(ValueError, match="Call attach before"):
+        attach(trainer)
+
+
+def test_fp32_parts_under_fsdp_are_right_or_refused():
+    for seen in on_two_ranks(dtypes_with_fp32_parts, "*.down_proj"):
+        assert seen == {True: {torch.float32}}
+    on_two_ranks(refusals_under_fsdp)

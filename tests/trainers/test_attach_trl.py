@@ -22,6 +22,7 @@ from trainer_rig import (
 from transformers import AutoModelForCausalLM
 
 import amp_kit
+from amp_kit.integrations.transformers import attach
 
 pytestmark = pytest.mark.usefixtures("fresh_trainers")
 RECIPES = {"bf16": {}, "fp16": FP16, "torch": {"mode": "torch"}}
@@ -94,6 +95,20 @@ def test_precomputed_references_are_computed_again_as_the_model_computes(lora):
     (reference := build("DPO", lora=lora)).train()
     assert logged(trainer, "loss")[0] == LN_2
     assert logged(trainer, "loss") == pytest.approx(logged(reference, "loss"), rel=1e-3)
+
+
+def test_precomputed_references_are_not_replaced_by_a_model_that_has_trained():
+    trainer = trl_trainer_for("DPO", llama(), precompute_ref_log_probs=True, max_steps=1)
+    trainer.train()
+    with pytest.raises(ValueError, match="once training has begun"):
+        attach(trainer)
+
+
+def test_a_head_that_trl_is_told_to_keep_in_fp32_stays_so():
+    trainer = trl_trainer_for("SFT", model := llama(), max_steps=1)
+    trainer.args.cast_lm_head_to_fp32 = True  # as GRPO's arguments have it
+    attach(trainer, **BF16).train()
+    assert (model.dtype, model.lm_head.weight.dtype) == (torch.bfloat16, torch.float32)
 
 
 def test_a_reference_that_is_converted_already_is_refused():

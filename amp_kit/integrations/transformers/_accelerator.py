@@ -34,7 +34,7 @@ class AttachedAccelerator(Accelerator):  # type: ignore[misc]
         given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         if (optimizer := self._amp_kit_optimizer()) is not None:
             trained = (p for group in optimizer.param_groups for p in group["params"])
-            if _trainable(given) == _trainable(trained):
+            if _trainable(given) >= _trainable(trained):  # any others would still be scaled
                 return optimizer.clip_grad_norm_(max_norm, norm_type)
         return super().clip_grad_norm_(given, max_norm, norm_type)
 

@@ -8,6 +8,9 @@ from transformers import Trainer
 from transformers.trainer_pt_utils import LayerWiseDummyOptimizer
 from transformers.utils import is_sagemaker_mp_enabled
 
+from amp_kit import _torch
+from amp_kit._torch import fsdp
+from amp_kit.integrations.transformers._reference import check_reference
 from amp_kit.integrations.transformers._settings import Settings
 from amp_kit.integrations.transformers._trainer import AttachedTrainer, gradient_readers
 from amp_kit.model.conversion import is_converted
@@ -18,7 +21,7 @@ _USE_FSDP2 = 'To shard the model, use FSDP2: fsdp=True, fsdp_config={"version": 
 _OVERRIDDEN = (
     *("_prepare_for_training", "_clip_grad_norm", "_get_grad_norm", "_maybe_log_save_evaluate"),
     *("_load_optimizer_and_scheduler", "_save_optimizer_and_scheduler", "_load_best_model"),
-    *("_load_scaler", "_save"),
+    *("_load_from_checkpoint", "_load_scaler"),
 )
 
 
@@ -40,6 +43,7 @@ def check_trainer(trainer: Any) -> None:
             "attach converts the model itself, and this one is converted already. Leave out "
             "amp_kit.convert. If another trainer has used it, call amp_kit.revert(model) first."
         )
+    check_reference(trainer)
     _check_backend(trainer)
     _check_optimizer(trainer)
 
@@ -58,6 +62,11 @@ def _check_backend(trainer: Any) -> None:
         )
     if trainer.is_fsdp_enabled and not accelerator.is_fsdp2:
         raise ValueError(f"amp_kit cannot see which rank holds what under FSDP 1. {_USE_FSDP2}")
+    if any(map(_torch.fsdp_has_run, fsdp.sharded(trainer.model.modules()))):
+        raise ValueError(
+            "This model has run under FSDP, which has fixed its dtypes. Call attach before the "
+            "trainer evaluates or trains."
+        )
     if trainer.args.n_gpu > 1:
         raise ValueError(
             f"This one process sees {trainer.args.n_gpu} GPUs, so the trainer would use "

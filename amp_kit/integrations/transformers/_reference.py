@@ -21,11 +21,13 @@ def check_reference(trainer: Any) -> None:
             "attach converts the reference model itself, and this one is converted already. "
             "Leave out amp_kit.convert, or call amp_kit.revert on it first."
         )
-    if _is_precomputed(trainer) and trainer.is_fsdp_enabled:
+    is_gone = reference is None and trainer.state.global_step > 0
+    if _is_precomputed(trainer) and (trainer.is_fsdp_enabled or is_gone):
         raise ValueError(
             "The trainer has computed the reference's log-probabilities with other rounding than "
-            "the model will have, and the difference would count as a reward. Under FSDP they "
-            "cannot be computed again. Set precompute_ref_log_probs=False."
+            "the model will have, and the difference would count as a reward. Under FSDP, or "
+            "once training has begun, they cannot be computed again. Set "
+            "precompute_ref_log_probs=False."
         )
 
 
@@ -34,7 +36,7 @@ def convert_reference(trainer: Any, settings: Settings) -> None:
         _convert(trainer, bare(reference), settings)
     if _is_precomputed(trainer):
         if reference is None:  # the model as it starts is the reference
-            settings.convert_for_evaluation(trainer.model)
+            settings.convert_without_optimizer(trainer.model)
         _precompute_again(trainer, settings)
 
 

@@ -16,7 +16,7 @@ from amp_kit.model.conversion import bare
 from amp_kit.model.fp8.choice import FLAGS, choose_layers, is_wanted
 from amp_kit.model.hardware import default_dtype
 from amp_kit.model.islands import find_islands
-from amp_kit.model.parts import Parts
+from amp_kit.model.parts import Parts, entries_of
 from amp_kit.policy import CONVERTED, parse_dtype
 from amp_kit.recipe import Recipe
 from amp_kit.step.kinds import check_servable
@@ -48,6 +48,8 @@ class Settings:
                 "TrainingArguments, and leave it out of attach."
             )
         self.half = options["dtype"] = _half(trainer, options.get("dtype"))
+        if getattr(trainer.args, "cast_lm_head_to_fp32", False):  # TRL's
+            options["keep_fp32"] = [*entries_of(options.get("keep_fp32", ())), "*lm_head"]
         options |= _as_patterns(bare(trainer.model), options)
         accumulates_long = trainer.args.gradient_accumulation_steps > _MOST_MICROBATCHES_IN_HALF
         self._sums_in_fp32 = _checks.flag("fp32_grads", options.pop("fp32_grads", accumulates_long))
@@ -76,7 +78,7 @@ class Settings:
         conversion = vars(bare(model)).get(CONVERTED)
         if conversion is None:
             return self._convert(model, optimizer)
-        # An evaluation or an earlier run has converted it. FSDP would not let it be reverted.
+        # An evaluation, a load or an earlier run converted it. FSDP would not let it be reverted.
         scaler = copy.deepcopy(self.recipe.scaler)
         recipe = replace(conversion.recipe, scaler=scaler, release_grads=self.recipe.release_grads)
         check_wrappable(optimizer)
@@ -88,8 +90,8 @@ class Settings:
         conversion.recipe = recipe
         return AMPOptimizer._around([optimizer], conversion)[0]
 
-    def convert_for_evaluation(self, model: nn.Module) -> None:
-        """The optimizer is dropped. It is there so that the weights get masters, to train later."""
+    def convert_without_optimizer(self, model: nn.Module) -> None:
+        """The SGD is dropped. It is there so that the weights get masters, to train later."""
         if CONVERTED not in vars(bare(model)):
             self._convert(model, torch.optim.SGD(model.parameters()), release_grads=False)
 

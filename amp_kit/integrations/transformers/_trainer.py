@@ -1,6 +1,5 @@
 """The methods that `attach` overrides. Several are private to the Trainer."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,7 +81,7 @@ class AttachedTrainer(Trainer):  # type: ignore[misc]
         """The scale is in the optimizer's state. A run without amp_kit leaves a file for it."""
 
     def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        self._amp_kit.convert_for_evaluation(model)  # only now has FSDP sharded it
+        self._amp_kit.convert_without_optimizer(model)  # only now has FSDP sharded it
         return super().prediction_step(model, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -119,20 +118,28 @@ class AttachedTrainer(Trainer):  # type: ignore[misc]
     def _with_masters(self) -> Any:
         return masters_in_state_dict(self.model, on_host=not self.is_fsdp_enabled)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with self._with_masters():
-            super().save_model(*args, **kwargs)
-
-    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        super()._save(output_dir, *args, **kwargs)
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        model = bare(self.model)
+        # PEFT saves what a prompt encoder computes, and not its weights.
+        with self._with_masters(), full_precision(getattr(model, "prompt_encoder", [])):
+            super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save:
-            declare_fp32(bare(self.model), output_dir or self.args.output_dir)
+            declare_fp32(model, output_dir or self.args.output_dir)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with self._with_masters():  # under FSDP, it saves the model too
             super()._save_optimizer_and_scheduler(output_dir)
 
+    def _loading(self) -> Any:
+        """Under FSDP a file is copied straight into the weights, which would round it."""
+        return full_precision(self.model if self.is_fsdp_enabled else [])
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        # A model that was given in half would round what is to stay in fp32.
+        self._amp_kit.convert_without_optimizer(self.model)
+        with self._loading():
+            super()._load_from_checkpoint(*args, **kwargs)
+
     def _load_best_model(self) -> None:
-        # Under FSDP the file is copied straight into the weights, which would round it.
-        with full_precision(self.model) if self.is_fsdp_enabled else contextlib.nullcontext():
+        with self._loading():
             super()._load_best_model()
