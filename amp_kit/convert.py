@@ -16,7 +16,7 @@ from amp_kit.model.hardware import default_dtype, widens
 from amp_kit.model.islands import Islands, find_islands
 from amp_kit.model.parts import Part
 from amp_kit.model.stages import cast_last_output_only, find_chunks
-from amp_kit.model.weights import Plan, cast_weights, plan_casts
+from amp_kit.model.weights import Plan, aligned, cast_weights, plan_casts
 from amp_kit.ops.backend import choose
 from amp_kit.parallel import wrappers
 from amp_kit.parallel.groups import ParallelGroups
@@ -232,7 +232,7 @@ def _convert_weights(
     sharing.follow_shared_weights(plan)
     for p, earlier in cast_weights(given, plan).items():
         if p.requires_grad and p in trained and not conversion.slot(p).has_master:
-            conversion.slot(p).assign(earlier)
+            conversion.slot(p).assign(aligned(earlier))
     if conversion.recipe.fp32_grads:
         for p in trained:
             conversion.slot(p).sum.start()

@@ -87,6 +87,12 @@ def cast_weights(models: Sequence[nn.Module], plan: Plan) -> dict[Tensor, Tensor
     return earlier
 
 
+def aligned(values: Tensor) -> Tensor:
+    """A weight that is mapped from a file may lie at an odd address, which no kernel takes."""
+    is_plain = type(values) in _torch.PLAIN_TYPES and values.layout == torch.strided
+    return values.clone() if is_plain and values.data_ptr() % values.itemsize else values
+
+
 def is_shared(tensor: Tensor) -> bool:
     """With other processes, by `share_memory()`. torch says so of any tensor on a GPU."""
     is_plain = type(tensor) in _torch.PLAIN_TYPES and tensor.layout == torch.strided

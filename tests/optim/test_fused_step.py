@@ -8,6 +8,7 @@ import torch
 from optim_rig import INF, Weights, gradients, matrices
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import amp_kit
 from amp_kit.bench.memory import measure_peak
 
 
@@ -129,3 +130,16 @@ def test_adamw_peaks_at_16_bytes_a_parameter(rig, backend):
     run, peak = measure_peak(train, rig.device)
     assert not run.opt.last_step.skipped
     assert 16 <= peak / size < 16.1
+
+
+def test_a_weight_that_is_mapped_from_an_odd_place_in_a_file_takes_the_kernel(monkeypatch):
+    monkeypatch.setenv("AMP_KIT_BACKEND", "native")
+    model = torch.nn.Linear(4, 4, bias=False)
+    values = torch.frombuffer(bytearray(65), dtype=torch.float32, offset=1).view(4, 4)
+    model.weight.data = values.copy_(model.weight.detach())
+    opt = amp_kit.convert(model, torch.optim.AdamW(model.parameters()), dtype="bf16")[1]
+    assert opt.master(model.weight).equal(values)
+    model.weight.grad = torch.ones_like(model.weight)
+    with torch.profiler.profile() as profile:
+        opt.step()
+    assert not [event for event in profile.events() if "sqrt" in event.name]
