@@ -99,6 +99,7 @@ MODULES = {
     "amp_kit.apex.optimizers": APEX_OPTIMIZERS,
     "amp_kit.apex.parallel": APEX_PARALLEL,
     "amp_kit.integrations.lightning": "AMPPrecision(mode='naive', **options)",
+    "amp_kit.integrations.transformers": "attach(trainer, mode='naive', **options)",
 }
 
 # Beside those of torch.optim.Optimizer.
@@ -157,7 +158,9 @@ def plain():
 
 @pytest.mark.parametrize("name", MODULES)
 def test_names_and_signatures(name):
-    module = pytest.importorskip(name) if "lightning" in name else __import__(name, fromlist=["_"])
+    module = (
+        pytest.importorskip(name) if "integrations" in name else __import__(name, fromlist=["_"])
+    )
     assert described(module, module.__all__) == entries(MODULES[name])
 
 

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import amp_kit
-from amp_kit.apex import amp
+from amp_kit.apex import amp, optimizers, parallel
 
 ADAMW = partial(torch.optim.AdamW, lr=0.05, eps=0.1)  # a large eps lets a wrong factor show
 SGD = partial(torch.optim.SGD, lr=0.05, momentum=0.9, dampening=0.5)
@@ -41,8 +41,8 @@ def through_convert(optimizer, **options):
     return build
 
 
-def through_apex(model):
-    inner = ADAMW(model.parameters())
+def through_apex(model, optimizer=ADAMW):
+    inner = optimizer(model.parameters())
     return *amp.initialize(model, inner, opt_level="O2", max_loss_scale=256, verbosity=0), None
 
 
@@ -55,6 +55,21 @@ def through_a_second_optimizer(model):
     return model, amp_kit.AMPOptimizer(ADAMW(model.parameters()), max_grad_norm=2), None
 
 
+class Wrapper:
+    """A script's own, which is no Optimizer."""
+
+    def __init__(self, params):
+        self.optim = SGD(params)
+
+    @property
+    def param_groups(self):
+        return self.optim.param_groups
+
+    def step(self):
+        self.optim.step()
+
+
+FUSED_ADAM = partial(optimizers.FusedAdam, lr=0.05, eps=0.1, bias_correction=False)
 RUNS = {
     "naive bf16": through_convert(ADAMW, dtype="bf16", keep_fp32="3"),
     "naive fp16": through_convert(SGD, dtype="fp16"),
@@ -77,8 +92,17 @@ RUNS = {
     "apex.amp": through_apex,
     "colossalai naive": through_colossalai("naive", initial_scale=256, clip_grad_norm=2),
     "colossalai torch": through_colossalai("torch", init_scale=256),
+    # Since 0.2.0.
+    "split8": through_convert(ADAMW, dtype="bf16", master_weights="split8"),
+    "Lion": through_convert(partial(amp_kit.Lion, lr=0.01), dtype="fp16"),
+    "FusedAdam": partial(through_apex, optimizer=FUSED_ADAM),
+    "FusedSGD": through_convert(partial(optimizers.FusedSGD, lr=0.05, momentum=0.9), dtype="bf16"),
+    "FusedLAMB": through_convert(partial(optimizers.FusedLAMB, lr=0.05, eps=0.1), dtype="bf16"),
+    "LARC": through_convert(lambda params: parallel.LARC(SGD(params)), dtype="fp16"),
+    "wrapper": through_convert(Wrapper, dtype="fp16"),
+    "colossalai apex": through_colossalai("apex", opt_level="O2", max_loss_scale=256),
 }
-ROUNDS_AT_RANDOM = ("stochastic", "bf16 moments", "8 bytes")
+ROUNDS_AT_RANDOM = ("stochastic", "bf16 moments", "8 bytes", "split8")
 
 
 def new_model(seed=0, norm=nn.BatchNorm1d):
@@ -108,24 +132,90 @@ def outcome(model, opt):
     return {"weights": opt.fp32_state_dict(model, gather=True), "scale": float(opt.loss_scale)}
 
 
+def as_bytes(value):
+    with tempfile.TemporaryFile() as file:
+        torch.save(value, file)
+        file.seek(0)
+        return torch.frombuffer(bytearray(file.read()), dtype=torch.uint8)
+
+
 def record_runs(folder):
     states, wholes, outcomes = {}, {}, {}
     for name, build in RUNS.items():
         model, opt, criterion = build(new_model())
         train(model, opt, BEFORE)
         states[name] = copy.deepcopy({"model": model.state_dict(), "opt": opt.state_dict()})
-        if name == "apex.amp":
+        if name in ("apex.amp", "FusedAdam"):
             states[name]["amp"] = amp.state_dict()
-        with tempfile.TemporaryFile() as file:
-            torch.save((model, opt, criterion, opt.last_step), file)
-            file.seek(0)
-            wholes[name] = torch.frombuffer(bytearray(file.read()), dtype=torch.uint8)
+        wholes[name] = as_bytes((model, opt, criterion, opt.last_step))
         outcomes[name] = {"saved": outcome(model, opt), "output": model.eval()(INPUT).detach()}
         train(model, opt, AFTER)
         outcomes[name]["trained"] = outcome(model, opt)
     torch.save(states, folder / "state_dicts.pt")
     torch.save(wholes, folder / "pickles.pt")
     torch.save(outcomes, folder / "outcomes.pt")
+
+
+def with_average():
+    model, opt, _ = RUNS["naive bf16"](new_model())
+    return model, [opt], amp_kit.EMA(model, 0.5)
+
+
+def clipped_together():
+    model = new_model()
+    inner = [SGD(model[:2].parameters()), ADAMW(model[2:].parameters())]
+    options = {"loss_scale": dynamic(), "max_grad_norm": 2, "clip_together": True}
+    return *amp_kit.convert(model, inner, dtype="fp16", **options)[:2], None
+
+
+def lean(**options):
+    torch.manual_seed(0)
+    model = nn.Linear(64, 64, bias=False)  # smaller weights keep their moments in fp32
+    return *amp_kit.convert(model, [ADAMW(model.parameters())], dtype="bf16", **options)[:2], None
+
+
+def encoder_in_fp8():
+    torch.manual_seed(0)
+    model = nn.TransformerEncoderLayer(16, 2, 16, dropout=0, batch_first=True)
+    options = {"fp8": "linear1", "keep_fp32": "norm1", "dtype": "bf16"}
+    return *amp_kit.convert(model, [SGD(model.parameters())], **options)[:2], None
+
+
+# Those that the loop of `train` does not suit. Each gives a model, its optimizers and its average.
+SETS = {
+    "EMA": with_average,
+    "clip_together": clipped_together,
+    "int8": partial(lean, state_dtype="int8", master_weights="split"),
+    "release_grads": partial(lean, release_grads=True),
+    "fp8": encoder_in_fp8,
+}
+
+
+def train_set(model, opts, average, seeds):
+    for seed in seeds:
+        generator = torch.Generator().manual_seed(seed)
+        trained = [p for p in model.parameters() if p.requires_grad]
+        slopes = [torch.randint(1, 33, p.shape, generator=generator) / 32 for p in trained]
+        opts[0].backward(sum((p * slope).sum() for p, slope in zip(trained, slopes, strict=True)))
+        for opt in opts:
+            opt.step()
+        for opt in opts:
+            opt.zero_grad()
+        if average is not None:
+            average.update()
+    result = {"weights": opts[0].fp32_state_dict(model)}
+    return result if average is None else result | {"average": average.module.state_dict()}
+
+
+def record_sets(folder):
+    recorded = {}
+    for name, build in SETS.items():
+        train_set(*(parts := build()), [0, 1])
+        model, opts, average = parts
+        states = [each.state_dict() for each in (model, *opts, average) if each is not None]
+        recorded[name] = {"pickle": as_bytes(parts), "states": copy.deepcopy(states)}
+        recorded[name]["trained"] = train_set(*parts, AFTER)
+    torch.save(recorded, folder / "sets.pt")
 
 
 def sharded_run(seed=0):
@@ -152,6 +242,9 @@ def record_shards(rank, folder, store):
 if __name__ == "__main__":
     target = Path(sys.argv[1]).resolve()
     target.mkdir()
+    from recordings import record_runs, record_sets  # or pickles would name `__main__.Wrapper`
+
     record_runs(target)
+    record_sets(target)
     with tempfile.TemporaryDirectory() as temporary:
         torch.multiprocessing.spawn(record_shards, (target, temporary), 2)
