@@ -369,6 +369,12 @@ def test_optimizers_that_step_during_backward_are_refused(optim):
         trainer_for(llama(), BF16, optim=optim)
 
 
+def test_a_loop_that_goes_around_the_trainers_preparation_is_refused():
+    trainer = trainer_for(model := llama(), BF16)
+    with pytest.raises(RuntimeError, match="loop of your own"):
+        trainer.training_step(model, DATA[0])
+
+
 def test_attach_takes_a_trainer_once():
     with pytest.raises(TypeError, match="not LlamaForCausalLM"):
         attach(llama())

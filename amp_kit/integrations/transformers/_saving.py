@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from amp_kit.parallel.shards import is_dtensor
 from amp_kit.step.slot import slot_of
@@ -41,6 +42,7 @@ def masters_in_state_dict(model: nn.Module, *, on_host: bool) -> Iterator[None]:
 def declare_fp32(model: Any, folder: str) -> None:
     """`save_pretrained` notes the half dtype, and `from_pretrained` would round to that."""
     has_masters = any(slot.has_master for slot in filter(None, map(slot_of, model.parameters())))
-    if has_masters and hasattr(model, "config") and Path(folder, "config.json").exists():
+    # An adapter is saved without a config, and one that is there is another model's.
+    if has_masters and isinstance(model, PreTrainedModel) and Path(folder, "config.json").exists():
         model.config.dtype = torch.float32
         model.config.save_pretrained(folder)

@@ -80,6 +80,14 @@ class AttachedTrainer(Trainer):  # type: ignore[misc]
     def _load_scaler(self, checkpoint: str | None) -> None:
         """The scale is in the optimizer's state. A run without amp_kit leaves a file for it."""
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._converted_optimizer() is None:  # or it would train in fp32 without a word
+            raise RuntimeError(
+                "This training step comes without Trainer's own preparation, in which attach "
+                "converts the model and the optimizer. For a loop of your own, use amp_kit.convert."
+            )
+        return super().training_step(*args, **kwargs)
+
     def prediction_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         self._amp_kit.convert_without_optimizer(model)  # only now has FSDP sharded it
         return super().prediction_step(model, *args, **kwargs)
