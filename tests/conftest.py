@@ -21,6 +21,7 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 DEVICES_WITH_KERNELS = ["cpu", *([] if torch.version.hip else ["cuda"])]
 # These take long for their few tests. Started last, one would leave the other workers idle.
 LONG_FILES = {
+    "test_attach_over_ranks.py",
     "test_compile.py",
     "test_cuda_compile.py",
     "test_cuda_sanitizers.py",

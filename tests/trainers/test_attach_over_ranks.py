@@ -1,6 +1,7 @@
 """`attach` under DDP and FSDP2 on two ranks, against one process in fp32."""
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -37,6 +38,7 @@ sys.path.append(str(Path(__file__).parents[1] / "distributed"))
 import ranks
 
 pytestmark = pytest.mark.usefixtures("fresh_trainers")
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 HALF_BATCH = {"per_device_train_batch_size": 1}
 LAYOUTS = {
     "DDP": HALF_BATCH,
@@ -102,9 +104,9 @@ def train_and_report(layout, amp, lora, arguments):
 @pytest.mark.parametrize(
     ("amp", "lora", "arguments"),
     [
-        (BF16, False, {"bf16": True}),
+        slow(BF16, False, {"bf16": True}),
         (FP16, False, {"bf16": True, "activation_checkpointing": True}),
-        (BF16 | {"mode": "torch"}, False, {"bf16": True}),
+        slow(BF16 | {"mode": "torch"}, False, {"bf16": True}),
         (BF16 | {"fp32_grads": True}, True, {}),
     ],
     ids=["bf16", "fp16", "torch", "LoRA"],
@@ -128,7 +130,7 @@ def unbroken_and_resumed(layout, amp, lora):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("amp", "lora"), [({"dtype": "fp16"}, False), (BF16, True)])
+@pytest.mark.parametrize(("amp", "lora"), [({"dtype": "fp16"}, False), slow(BF16, True)])
 def test_a_resumed_run_is_bit_identical(layout, amp, lora):
     for unbroken, resumed in on_two_ranks(unbroken_and_resumed, layout, amp, lora):
         assert unbroken.equal(resumed) and not unbroken.equal(weights(model_for(lora)))
@@ -144,7 +146,7 @@ def best_of_a_run(layout):
     return early, weights(trainer.model)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [slow("DDP"), "FSDP2", slow("FSDP2, sharded files")])
 def test_the_best_model_is_loaded_and_saved_with_all_its_bits(layout):
     for early, best in on_two_ranks(best_of_a_run, layout):
         assert early.equal(best)
@@ -159,6 +161,7 @@ def dpo_losses(layout, amp):
     return logged(trainer, "loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["DDP", "FSDP2"])
 @pytest.mark.parametrize("amp", [{}, {"mode": "torch"}, FP16], ids=["bf16", "torch", "fp16"])
 def test_dpo_begins_at_ln_2(layout, amp):

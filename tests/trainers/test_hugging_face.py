@@ -3,26 +3,14 @@
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
+from trainer_rig import forget_accelerator
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import amp_kit
 
+pytestmark = pytest.mark.usefixtures("fresh_trainers")
 TOKENS = torch.randint(32, (16, 8), generator=torch.Generator().manual_seed(2))
 both_modes = pytest.mark.parametrize("mode", ["naive", "torch"])
-
-
-@pytest.fixture(autouse=True)
-def _fresh(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # TrainingArguments may write to it
-    yield
-    forget_accelerator()
-
-
-def forget_accelerator():
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
 
 
 def build(kind=torch.optim.SGD, lr=0.05, dropout=0.0, **options):

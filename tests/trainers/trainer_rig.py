@@ -47,7 +47,8 @@ def forget_accelerator():
 @contextlib.contextmanager
 def fresh_accelerator():
     """Trainers leave settings in the environment and in accelerate's shared state."""
-    with mock.patch.dict("os.environ"):
+    # accelerate collects garbage at the start of each run, which takes longer than a run here.
+    with mock.patch.dict("os.environ"), mock.patch("accelerate.utils.memory.gc"):
         try:
             yield
         finally:
