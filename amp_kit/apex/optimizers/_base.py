@@ -84,6 +84,9 @@ class FusedOptimizer(Optimizer):
         for state in filter(None, states):
             if not state.keys().isdisjoint(self._moments):
                 self._require(set(self._moments) - state.keys())
+        # Without the count, bias correction would start again on moments that are under way.
+        if "exp_avg" in self._moments and any(state and "exp_avg" in state for state in states):
+            self._require({"step"} - group.keys())
 
     def _require(self, missing: set[str]) -> None:
         if missing:
@@ -91,8 +94,3 @@ class FusedOptimizer(Optimizer):
                 f"The checkpoint lacks {', '.join(sorted(missing))}. Load a complete one, "
                 f"saved from the same kind of optimizer ({type(self).__name__})."
             )
-
-    def _check_saved_count(self, group: Mapping[str, Any], states: list[Any]) -> None:
-        """Without it, bias correction would start again on moments that are under way."""
-        if any(state and "exp_avg" in state for state in states):
-            self._require({"step"} - group.keys())

@@ -1,6 +1,6 @@
 """apex's FusedAdam, on amp_kit's rule for Adam."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -129,10 +129,6 @@ class FusedAdam(_base.FusedOptimizer):
                 _launch.apply_rule(rule, group, params, self.state, self.master_weights)
             device = group["params"][0].device if self.capturable else torch.device("cpu")
             rule.note_step([group], _launch.plain_verdict(device))
-
-    def _check_saved(self, group: Mapping[str, Any], states: list[Any]) -> None:
-        super()._check_saved(group, states)
-        self._check_saved_count(group, states)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

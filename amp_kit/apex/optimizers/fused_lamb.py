@@ -1,6 +1,5 @@
 """apex's FusedLAMB, in torch's foreach operations."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -102,10 +101,6 @@ class FusedLAMB(_base.FusedOptimizer):
         if self.adam_w_mode:
             add_scaled_(moves, weights, decay)
         return moves
-
-    def _check_saved(self, group: Mapping[str, Any], states: list[Any]) -> None:
-        super()._check_saved(group, states)
-        self._check_saved_count(group, states)
 
 
 def _gradients(params: list[Any]) -> list[Tensor]:
