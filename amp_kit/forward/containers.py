@@ -141,6 +141,8 @@ def _entries(value: Any, closed: Kinds = ()) -> Entries:
         return list(enumerate(value))
     if isinstance(value, (dict, UserDict)):
         return list(value.items())
+    if value is None or isinstance(value, torch.dtype):  # torch 2.11 cannot trace a look at these
+        return []
     if hasattr(type(value), "__dataclass_fields__"):
         return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
     if isinstance(value, DISTRIBUTIONS) and not isinstance(value, (nn.Module, *closed)):

@@ -156,6 +156,7 @@ def _table(names: dict[CastingRule, str]) -> dict[str, CastingRule]:
     }
 
 
+RANGES = torch.arange, torch.linspace, torch.logspace
 SELECTIVE = _table(
     {
         _summed_in_fp32: f"{_WITH_DTYPE} {_MEANS}",
@@ -163,7 +164,7 @@ SELECTIVE = _table(
         _power: _POWERS,
         _widened_from_fp16: f"{_RECIPROCALS} {_POOLED_POWERS}",
         _softmax: _SOFTMAXES,
-        _positions: "arange linspace logspace",
+        _positions: " ".join(make.__name__ for make in RANGES),
         _layer_norm_to_half: "layer_norm",
         _norm_to_half: "group_norm rms_norm",
     }

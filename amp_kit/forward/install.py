@@ -86,7 +86,8 @@ def uninstall(module: nn.Module) -> None:
 
 def is_ours(method: Any) -> bool:
     if isinstance(method, MethodType):
-        return is_entry(method.__func__) or isinstance(method.__self__, ModuleRef)
+        # In this order, since torch 2.11 cannot trace the second test.
+        return isinstance(method.__self__, ModuleRef) or is_entry(method.__func__)
     return isinstance(method, Forward)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from amp_kit import _torch
 from amp_kit._torch import dispatcher, hooks
-from amp_kit.forward import casting, dispatch, operations
+from amp_kit.forward import casting, dispatch, fp32_results, operations
 from amp_kit.forward.casting import Function, Keywords, cast_operands
 from amp_kit.forward.containers import tensors_in
 from amp_kit.forward.mode import CastingMode
@@ -93,7 +93,8 @@ def stepwise(mode: CastingMode, generator: Generator[Any, Any, Any]) -> Generato
 @_torch.constant_when_compiled
 def _begin_traced_forward() -> bool:
     """Unless it is a compiled part of a forward that runs eagerly."""
-    hooks.show_to_compiler([*operations.BINDINGS, *_torch.FOREACH_WRITES], CastingMode)
+    unlisted = *operations.BINDINGS, *fp32_results.RANGES, *_torch.FOREACH_WRITES
+    hooks.show_to_compiler(unlisted, CastingMode)
     if is_outermost := thread.mode is None:
         begin_forward(0)
     return is_outermost

@@ -15,10 +15,12 @@ from amp_kit import _torch
 
 
 class _Thread(threading.local):
-    mode: Any = None  # the `CastingMode` of the innermost converted forward that runs eagerly
-    depth_at_start: int | None = None  # of the running forward, or of the last that was traced
-    copies: dict[int, Any] | None = None  # the shared casts of a selective forward, by source id
-    packer: Any = None  # of the outermost forward that packs its activations
+    def __init__(self) -> None:
+        # Not on the class, where torch 2.11's compiler would read them in place of a thread's own.
+        self.mode: Any = None  # the `CastingMode` of the innermost forward that runs eagerly
+        self.depth_at_start: int | None = None  # of the running forward, or the last one traced
+        self.copies: dict[int, Any] | None = None  # a selective forward's casts, by source id
+        self.packer: Any = None  # of the outermost forward that packs its activations
 
     def __reduce__(self) -> str:
         return "thread"

@@ -41,7 +41,8 @@ _FIRST_OPERANDS = ("tensor", "input", "self")
 
 
 class _Thread(threading.local):
-    is_in_forward = False
+    def __init__(self) -> None:
+        self.is_in_forward = False  # not on the class: see forward/state.py
 
     def __reduce__(self) -> str:
         return "thread"
@@ -207,6 +208,8 @@ def trace_call(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return as_stored(func, types, args, kwargs)
     with interception.without_modes_either():  # or so would a look at an attribute
         result = func(*args, **kwargs)
+        if use == Use.DATA:  # or torch 2.11 would guard on the class of `.data`, and find another
+            result = result.detach()
     is_widened = use == Use.CAST and type(result) is Tensor and result.dtype == torch.float32
     if is_widened and _is_update(types, args, kwargs) and _is_half_weight(source):
         interception.break_graph(_NOT_IN_A_GRAPH)

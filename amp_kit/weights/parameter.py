@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from amp_kit import _torch
 from amp_kit._torch import dispatcher, graph, interception
@@ -58,7 +58,7 @@ class Weight(Tensor):
         with unintercepted():
             grad: Tensor | None = _get_gradient(self)
         # A clip reads each gradient four times, so the usual way is short.
-        if grad is None or not (with_scaled_grads or is_compiling()):
+        if grad is None or not (with_scaled_grads or interception.is_compilers_call()):
             return grad
         return _shown(self, grad) if is_intercepting() else grad
 

@@ -264,7 +264,8 @@ def interrupt_at(line, function):
 
     sys.settrace(trace)
     try:
-        with torch._C._EnableTorchFunction():  # which is left off in the same way as the lock below
+        # Each can be left off in the same way as the lock below.
+        with torch._C._EnableTorchFunction(), torch.enable_grad():
             function()
     except KeyboardInterrupt:
         return True
