@@ -34,6 +34,8 @@ class BorrowedModel:
             for tensor in plan
             if not torch.equal(self.optimizers[0].master(tensor), values[tensor].float())
         }
+        # Those whose originals were rounded to half, though they may get a master later.
+        self._rounded_to_half = {keys[tensor] for tensor in plan if not _has_master(tensor)}
 
     def _keys(self) -> dict[Tensor, Key]:
         buffers: dict[Tensor, Key] = {buffer: name for name, buffer in self._model.named_buffers()}
@@ -43,7 +45,7 @@ class BorrowedModel:
     def value(self, tensor: Tensor) -> Tensor:
         """As the model will get it back."""
         key = tensor if isinstance(tensor, nn.Parameter) else self._keys().get(tensor, tensor)
-        if (record := record_of(tensor)) is not None and record.has_master:
+        if _has_master(tensor):
             return self._full_value(tensor, key, tensor.device)
         if key not in self._dtypes:
             return tensor.detach()
@@ -55,9 +57,9 @@ class BorrowedModel:
         if original is None or original.shape != value.shape:
             return value
         original = original.to(device, value.dtype)
-        is_untouched = original.to(tensor.dtype) == value
-        if (record := record_of(tensor)) is not None and record.has_master:
-            is_untouched |= _as_stored(tensor, original) == value
+        is_untouched = _as_stored(tensor, original) == value
+        if key in self._rounded_to_half:
+            is_untouched |= original.to(tensor.dtype) == value
         return torch.where(is_untouched, original, value)
 
     @contextlib.contextmanager
@@ -83,6 +85,10 @@ class BorrowedModel:
     @without_interception
     def _write(self, tensor: Tensor, key: Key, values: Tensor) -> None:
         stored = _as_stored(tensor, values)
+        if _has_master(tensor):
+            self._rounded_to_half.discard(key)
+        else:
+            self._rounded_to_half.add(key)
         if (record := record_of(tensor)) is None:
             tensor.data.copy_(stored)
         else:
@@ -103,6 +109,10 @@ class BorrowedModel:
         undo([self._model], plan_revert([self._model]))
         for tensor, value in values.items():
             tensor.copy_(value)
+
+
+def _has_master(tensor: Tensor) -> bool:
+    return (record := record_of(tensor)) is not None and record.has_master
 
 
 def _as_stored(tensor: Tensor, values: Tensor) -> Tensor:

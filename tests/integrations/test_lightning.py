@@ -215,6 +215,33 @@ def test_resume_is_bit_identical(dtype, saved, tmp_path):
     assert scales == {1024 if dtype == "fp16" else 1}
 
 
+class Wide(Regression):
+    """Among so many weights, some masters pass through the bf16 value of their start."""
+
+    def __init__(self):
+        super().__init__(lambda params: torch.optim.AdamW(params, lr=1e-3))
+        self.net[3], self.losses = nn.Sequential(nn.Linear(16, 4096), nn.Linear(4096, 4)), []
+
+    def on_before_backward(self, loss):
+        self.losses.append(loss.item())
+
+
+@pytest.mark.parametrize("options", [{"lean": True}, {"lean": True, "dither": True}], ids=str)
+def test_lean_masters_come_back_whole_and_resume(options, tmp_path):
+    def note_masters(trainer, module):
+        masters.update({p: trainer.optimizers[0].master(p) for p in module.parameters()})
+
+    unbroken, stopped, resumed, masters = Wide(), Wide(), Wide(), {}
+    trainer(plugin("bf16", **options), max_epochs=4).fit(unbroken, batches())
+    first = trainer(plugin("bf16", **options), callbacks=LambdaCallback(on_train_end=note_masters))
+    first.fit(stopped, batches())
+    for p in stopped.parameters():  # one that is back at its start gets the bits beyond split8's
+        torch.testing.assert_close(p.detach(), masters[p], rtol=2**-15, atol=0)
+    first.save_checkpoint(path := tmp_path / "saved.ckpt")
+    trainer(plugin("bf16", **options), max_epochs=4).fit(resumed, batches(), ckpt_path=path)
+    assert stopped.losses + resumed.losses == unbroken.losses
+
+
 def test_a_checkpoint_holds_the_weights_in_full(tmp_path):
     module, saver = Regression(), ModelCheckpoint(tmp_path / "saved")
     module.net[0].requires_grad_(False)
