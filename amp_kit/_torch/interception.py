@@ -18,6 +18,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 unintercepted: Any = torch._C.DisableTorchFunctionSubclass
 without_modes_either: Any = torch._C.DisableTorchFunction
 is_intercepting: Callable[[], bool] = torch._C._is_torch_function_enabled
+tracing_context: Callable[[], Any] = torch._guards.TracingContext.try_get  # while it compiles
 _PARAMETRIZING = {f"torch.nn.utils.{x}" for x in ("parametrize", "weight_norm", "spectral_norm")}
 _NEAR_FRAMES = 16
 IS_PARAMETER = "_is_param"  # the attribute that makes any tensor an instance of nn.Parameter
@@ -73,7 +74,7 @@ def is_operator(func: Any) -> bool:
 
 def is_compilers_call() -> bool:
     """Whether this thread is compiling, exporting or tracing, and only inspects real tensors."""
-    return torch._guards.TracingContext.try_get() is not None or torch._C._is_tracing()
+    return tracing_context() is not None or torch._C._is_tracing()
 
 
 def is_schedules_call() -> bool:

@@ -8,12 +8,17 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, float32, nn
 from torch.compiler import is_dynamo_compiling
 
 from amp_kit import _torch
 from amp_kit._torch import dispatcher, graph, interception
-from amp_kit._torch.interception import IS_PARAMETER, is_intercepting, unintercepted
+from amp_kit._torch.interception import (
+    IS_PARAMETER,
+    is_intercepting,
+    tracing_context,
+    unintercepted,
+)
 from amp_kit.ops.formats import HALF_DTYPES
 from amp_kit.weights import calls, views
 from amp_kit.weights.masters import keeper_of, registered, with_scaled_grads
@@ -58,7 +63,7 @@ class Weight(Tensor):
         with unintercepted():
             grad: Tensor | None = _get_gradient(self)
         # A clip reads each gradient four times, so the usual way is short.
-        if grad is None or not (with_scaled_grads or interception.is_compilers_call()):
+        if grad is None or not (with_scaled_grads or (grad.dtype is float32 and tracing_context())):
             return grad
         return _shown(self, grad) if is_intercepting() else grad
 
