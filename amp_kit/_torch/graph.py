@@ -57,11 +57,6 @@ def is_ordinary(tensor: Tensor) -> bool:
     return (type(tensor) is Tensor or is_fake(tensor)) and is_plain(tensor)
 
 
-def is_batched(tensor: Tensor) -> bool:
-    """As a gradient is under `is_grads_batched`."""
-    return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))
-
-
 def without_data(kind: type[Tensor], layout: Tensor, device: torch.device) -> Any:
     """An instance whose operators all go to its `__torch_dispatch__`."""
     offset: Any = layout.storage_offset()

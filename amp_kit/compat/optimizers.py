@@ -17,7 +17,7 @@ from amp_kit.distributed.ddp import average_
 from amp_kit.distributed.groups import ParallelGroups, as_group, device_for, size_of
 from amp_kit.distributed.marks import sharding
 from amp_kit.distributed.shards import is_dtensor
-from amp_kit.optim.gradients import true_norm
+from amp_kit.optim.clipping import true_norm
 from amp_kit.optim.optimizer import AMPOptimizer, on_own_weights
 from amp_kit.scalers import BaseGradScaler, ConstantGradScaler
 

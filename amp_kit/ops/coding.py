@@ -13,8 +13,8 @@ from amp_kit.ops.backend import launch
 from amp_kit.ops.formats import Format
 from amp_kit.ops.formats.base import in_order_of
 from amp_kit.ops.kernels.follow import Follow, FollowArgs
-from amp_kit.ops.kernels.store import Store, StoreArgs
-from amp_kit.ops.rows import describe, is_dense, same_layout
+from amp_kit.ops.kernels.store import Store, StoreArgs, write_encoded
+from amp_kit.ops.rows import describe
 from amp_kit.ops.watch import Watch, watch
 
 _FEWEST_FOR_KERNEL = 2**15  # elements
@@ -36,9 +36,7 @@ def encode_into(
     if seed is None and stored.needs_noise:
         for _, (part, *buffers) in reference.pieces(values, first, second):
             part = in_order_of(buffers[1], part) if stored.is_dithered else part
-            for buffer, content in zip(buffers, stored.encode(part), strict=True):
-                if buffer is not None:
-                    buffer.data.copy_(content)
+            write_encoded(stored, part, buffers)
         return
     columns: abi.Columns = [[values], [first], [second]]
     if _suit_kernel(values, first, *([] if second is None else [second])):
@@ -80,5 +78,4 @@ def _suit_kernel(first: Tensor, *others: Tensor) -> bool:
     """A capture cannot compile one."""
     if first.numel() < _FEWEST_FOR_KERNEL or _torch.is_capturing_graph():
         return False
-    are_plain = all(type(each) in _torch.PLAIN_TYPES for each in (first, *others))
-    return are_plain and is_dense(first) and all(same_layout(first, each) for each in others)
+    return all(reference.is_flat_like(first, each) for each in (first, *others))

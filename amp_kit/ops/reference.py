@@ -54,7 +54,7 @@ def pieces(*tensors: Any) -> Iterator[tuple[int, list[Any]]]:
     Each comes with its place in memory. Unless all are dense and laid out alike, there is one part.
     """
     first, present = tensors[0], [x for x in tensors if x is not None]
-    if first.numel() <= PIECE or not all(_is_flat_like(first, x) for x in present):
+    if first.numel() <= PIECE or not all(is_flat_like(first, x) for x in present):
         yield 0, list(tensors)
         return
     flat = [None if x is None else x.as_strided([x.numel()], [1]) for x in tensors]
@@ -62,7 +62,7 @@ def pieces(*tensors: Any) -> Iterator[tuple[int, list[Any]]]:
         yield start, [None if x is None else x[start : start + PIECE] for x in flat]
 
 
-def _is_flat_like(first: Tensor, x: Tensor) -> bool:
+def is_flat_like(first: Tensor, x: Tensor) -> bool:
     return type(x) in _torch.PLAIN_TYPES and is_dense(x) and same_layout(first, x)
 
 

@@ -26,7 +26,8 @@ from amp_kit.ops.rules import rule_for
 from amp_kit.optim import release_limits
 from amp_kit.optim.bucket_steps import BucketedStepper
 from amp_kit.optim.buckets import steps_each_weight_alone
-from amp_kit.optim.gradients import Gradients, clip_gradients
+from amp_kit.optim.clipping import clip_gradients
+from amp_kit.optim.gradients import Gradients
 from amp_kit.optim.joint_clip import JointClipAndSkip, JointClipGroup, turn
 from amp_kit.optim.loss_scale import LossScale
 from amp_kit.optim.muon import MuonStepper

@@ -180,10 +180,8 @@ class StoredWeight:
         elif wanted.second_dtype is None:
             encode_into(wanted, wide, local(p), None, self._seed_for(wide, wanted))
         else:
-            if self.master is not None or not _is_half(
-                values, p.dtype
-            ):  # a frozen one gets a master
-                self.assign(values)
+            if self.master is not None or not _is_half(values, p.dtype):
+                self.assign(values)  # a frozen one gets a master
             local(p).data.copy_(wide)
         if self.has_master and not self.is_fit:
             self.fit()

@@ -115,9 +115,8 @@ class BeforeLoad(_Hook, kind="before load"):
                 value = record.expect(value)
                 # In the weight's dtype and class, so that torch's copy leaves the master alone.
                 value = load_weight(record, value).detach()
-                if (
-                    value.dtype == torch.float32 != p.dtype and record.has_whole_master
-                ):  # as its format rounds
+                if value.dtype == torch.float32 != p.dtype and record.has_whole_master:
+                    # As its format rounds.
                     stored = formats.for_weight(record.master_option, p.dtype)
                     value = sharded_like(p, stored.encode(local(record.master))[0])
                 saved[name] = value.to(p.dtype) if record.acts_as_master else value

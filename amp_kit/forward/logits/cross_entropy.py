@@ -118,7 +118,7 @@ class _Statistics(torch.autograd.Function):
 
 def _is_traced(grads: Sequence[Tensor]) -> bool:
     """By a double backward or by vmap, which need the gradient whole."""
-    return torch.is_grad_enabled() or any(map(graph.is_batched, grads))
+    return torch.is_grad_enabled() or any(map(_torch.is_batched, grads))
 
 
 def _gradient(

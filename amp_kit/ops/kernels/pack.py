@@ -8,7 +8,7 @@ from torch import Tensor
 
 from amp_kit.ops import abi, reference
 from amp_kit.ops.formats import CODES
-from amp_kit.ops.formats.base import BLOCK
+from amp_kit.ops.formats.base import BLOCK, block_count
 from amp_kit.ops.formats.packed import Packed
 
 PACKED = Packed()
@@ -28,9 +28,7 @@ class Pack(abi.Kernel):
     def reference(self, rows: abi.Columns, indices: list[int], args: PackArgs) -> None:
         for values, codes, scales in zip(*rows, strict=True):
             for start, (part, own) in reference.pieces(values, codes):
-                self._convert(
-                    part, own, scales[start // BLOCK : -(-(start + own.numel()) // BLOCK)]
-                )
+                self._convert(part, own, scales[start // BLOCK : block_count(start + own.numel())])
 
     def _convert(self, values: Tensor, codes: Tensor, scales: Tensor) -> None:
         for buffer, content in zip((codes, scales), PACKED.encode(values), strict=True):

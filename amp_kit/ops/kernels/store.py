@@ -1,9 +1,10 @@
 """Writes values to any format, or adds them to what it holds."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from amp_kit.ops import abi, reference
 from amp_kit.ops.formats import CODES, Format
@@ -37,9 +38,15 @@ class Store(abi.Kernel):
                 if self.stored.needs_noise:
                     seed = values.new_full((), args.seed, dtype=torch.int32)
                     noise = rounding_noise(values, seed, start)
-                for buffer, content in zip(buffers, self.stored.encode(values, noise), strict=True):
-                    if buffer is not None:
-                        buffer.data.copy_(content)
+                write_encoded(self.stored, values, buffers, noise)
 
     def examples(self, device: torch.device, rows: int) -> Iterator[StoreArgs]:
         yield from (StoreArgs(-3), StoreArgs(2, adds=True))
+
+
+def write_encoded(
+    stored: Format, values: Tensor, buffers: list[Any], noise: Tensor | None = None
+) -> None:
+    for buffer, content in zip(buffers, stored.encode(values, noise), strict=True):
+        if buffer is not None:
+            buffer.data.copy_(content)

@@ -99,9 +99,9 @@ def rounding_noise(weight: Tensor, step: Tensor, start: int = 0) -> Tensor:
     return _scrambled((places(weight, start) + _scrambled(step.int())) ^ bits(weight))
 
 
-def _cheap_noise(weight: Tensor, step: Tensor, start: int = 0) -> Tensor:
+def _cheap_noise(weight: Tensor, step: Tensor) -> Tensor:
     """Likewise, where the moments are in blocks. kernels/ops/parts.h has the reason."""
-    return (places(weight, start) * GOLDEN + _scrambled(step.int())) ^ bits(weight)
+    return (places(weight) * GOLDEN + _scrambled(step.int())) ^ bits(weight)
 
 
 def _scrambled(x: Tensor) -> Tensor:
